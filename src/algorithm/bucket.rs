@@ -1,0 +1,215 @@
+//! The token bucket, the leaky bucket and warm-up, all on governor's GCRA.
+//!
+//! A bucket holds its debt: the time until it is full again, which is GCRA's theoretical arrival time
+//! seen from now. So governor's clock always reads zero, and its "nanoseconds" can be finer ticks.
+
+use std::{num::NonZeroU32, time::Duration};
+
+use governor::{RateLimiter, middleware::NoOpMiddleware, nanos::Nanos, state::StateStore};
+
+use super::{
+    account::Meter,
+    pace::{Kind, Pace},
+    step::{Snapshot, Ticket},
+};
+
+/// Whole nanoseconds would admit up to 1% too much near 10 million a second.
+pub(crate) const TICKS_PER_NANO: u64 = 16;
+/// About nine years. It leaves room for governor's unchecked sums.
+pub(super) const MAX_DEBT: u64 = 1 << 62;
+/// A bucket that has stood full for this many intervals is idle, and cools.
+const IDLE_INTERVALS: u64 = 10;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Bucket {
+    /// Ticks until the bucket is full.
+    pub debt: u64,
+    /// The ticks between two tokens that `debt` is counted in; 0 in a new bucket.
+    pub interval: u64,
+    /// Nanoseconds of demand that are still needed to warm up.
+    pub chill: u64,
+}
+
+impl Bucket {
+    fn warmth_at(pace: &Pace, chill: u64) -> f64 {
+        1.0 - chill as f64 / pace.warm_up as f64
+    }
+
+    #[inline(always)]
+    fn interval(pace: &Pace, chill: u64) -> u64 {
+        match chill {
+            0 => pace.span,
+            _ => (pace.span as f64 * 3.0 / (1.0 + 2.0 * Self::warmth_at(pace, chill))) as u64,
+        }
+    }
+
+    #[inline(always)]
+    fn burst(pace: &Pace, chill: u64) -> u32 {
+        match (pace.kind, chill) {
+            (Kind::Leaky, _) => 1,
+            (_, 0) => pace.burst,
+            _ => ((f64::from(pace.burst) * Self::warmth_at(pace, chill)).ceil() as u32).max(1),
+        }
+    }
+
+    /// Ticks of debt in a bucket that is just empty. More than that means that requests are queued.
+    fn capacity(&self, pace: &Pace) -> u64 {
+        self.interval.saturating_mul(Self::burst(pace, self.chill).into())
+    }
+
+    #[inline(always)]
+    fn owe(&mut self, tokens: u32) {
+        let ticks = self.interval.saturating_mul(tokens.into());
+        self.debt = self.debt.saturating_add(ticks).min(MAX_DEBT);
+    }
+
+    /// Lets `ticks` pass at the faster of the old and the new rate.
+    #[inline(always)]
+    fn drain(&mut self, ticks: u64, interval: u64) {
+        let old = std::mem::replace(&mut self.interval, interval);
+        let convert =
+            |debt: u64| ((debt as f64 / old as f64 * interval as f64) as u64).min(MAX_DEBT);
+        self.debt = if old == interval || self.debt == 0 {
+            self.debt.saturating_sub(ticks)
+        } else if interval < old {
+            convert(self.debt).saturating_sub(ticks)
+        } else {
+            convert(self.debt.saturating_sub(ticks))
+        };
+    }
+
+    fn warm(&mut self, pace: &Pace, elapsed: u64, ticks: u64) {
+        let before = self.chill.min(pace.warm_up);
+        self.chill = if self.interval == 0 {
+            pace.warm_up
+        } else if ticks > self.debt.saturating_add(pace.span.saturating_mul(IDLE_INTERVALS)) {
+            before.saturating_add(elapsed).min(pace.warm_up)
+        } else {
+            before.saturating_sub(ticks.min(self.debt.saturating_add(pace.span)) / TICKS_PER_NANO)
+        };
+        self.drain(ticks, Self::interval(pace, self.chill));
+        // The burst grows empty, or it would add to the rate while the bucket warms.
+        self.owe(Self::burst(pace, self.chill).saturating_sub(Self::burst(pace, before)));
+    }
+}
+
+impl Meter for Bucket {
+    #[inline(always)]
+    fn advance(&mut self, pace: &Pace, elapsed: u64, _now: u64) {
+        let ticks = elapsed.saturating_mul(TICKS_PER_NANO);
+        if pace.warm_up > 0 {
+            self.warm(pace, elapsed, ticks);
+        } else {
+            self.chill = 0;
+            self.drain(ticks, pace.span);
+        }
+    }
+
+    #[inline(always)]
+    fn wait(&self, pace: &Pace, need: u32, _now: u64) -> u64 {
+        let burst = NonZeroU32::new(Self::burst(pace, self.chill)).unwrap_or(NonZeroU32::MIN);
+        // Governor counts from one token, so "nothing" is one token of a bucket that owes one less.
+        let (need, debt) = match NonZeroU32::new(need) {
+            Some(need) => (need.min(burst), self.debt),
+            None => (NonZeroU32::MIN, self.debt.saturating_sub(self.interval)),
+        };
+        let Some(quota) = governor::Quota::with_period(Duration::from_nanos(self.interval)) else {
+            return 0;
+        };
+        let gcra: RateLimiter<u64, Debt, Zero, NoOpMiddleware<Nanos>> =
+            RateLimiter::new(quota.allow_burst(burst), Debt, Zero);
+        match gcra.check_key_n(&debt, need) {
+            Ok(Ok(())) => 0,
+            Ok(Err(not_until)) => not_until.earliest_possible().as_u64().div_ceil(TICKS_PER_NANO),
+            Err(_) => u64::MAX,
+        }
+    }
+
+    #[inline(always)]
+    fn spend(&mut self, _pace: &Pace, cost: u32, _delay: u64, _now: u64) -> u64 {
+        self.owe(cost);
+        self.debt
+    }
+
+    fn refund(&mut self, pace: &Pace, cost: u32, ticket: Ticket, now: u64) {
+        let age = now.saturating_sub(ticket.at).saturating_mul(TICKS_PER_NANO);
+        let capacity = self.capacity(pace);
+        let lapsed = age >= capacity.max(ticket.mark);
+        // Those queued behind keep their turns, so a gap before them cannot be handed out again.
+        let ahead_of_others = self.debt > capacity && self.debt > ticket.mark.saturating_sub(age);
+        if !lapsed && !ahead_of_others {
+            self.debt = self.debt.saturating_sub(self.interval.saturating_mul(cost.into()));
+        }
+    }
+
+    #[inline(always)]
+    fn left(&self, pace: &Pace, _now: u64) -> (u32, u64) {
+        // A leaky bucket reports the free places in its queue.
+        let room = match pace.kind {
+            Kind::Leaky => u64::from(pace.burst) + 1,
+            _ => Self::burst(pace, self.chill).into(),
+        };
+        let used = self.debt.div_ceil(self.interval.max(1)).min(room);
+        let next = self.debt - used.saturating_sub(1) * self.interval;
+        ((room - used).min(pace.burst.into()) as u32, next.div_ceil(TICKS_PER_NANO))
+    }
+
+    fn busy_for(&self, pace: &Pace, _now: u64) -> u64 {
+        let refill = self.debt.div_ceil(TICKS_PER_NANO);
+        match pace.warm_up {
+            0 => refill,
+            warm_up => warm_up.max(refill + pace.refill(IDLE_INTERVALS as u32) + 1),
+        }
+    }
+
+    fn snapshot(&self, _now: u64) -> Snapshot {
+        [self.debt, self.interval, self.chill]
+    }
+
+    fn restore(_pace: &Pace, [debt, interval, chill]: Snapshot, _now: u64) -> Self {
+        Self { debt: debt.min(MAX_DEBT), interval, chill }
+    }
+
+    fn warmth(&self, pace: &Pace) -> f64 {
+        Self::warmth_at(pace, self.chill)
+    }
+
+    /// Charges the tokens as if they were spent at the end of their life, the latest they can be.
+    fn lease(&mut self, pace: &Pace, want: u32, life: u64) -> u32 {
+        let start = self.debt.max(life * TICKS_PER_NANO);
+        let there = self.capacity(pace).saturating_sub(start) / self.interval.max(1);
+        let granted = there.min(want.into()) as u32;
+        if granted > 0 {
+            self.debt = start;
+            self.owe(granted);
+        }
+        granted
+    }
+}
+
+/// Governor's view of a bucket. The key is the debt; `spend` adds to it, as it may do so later or
+/// by another amount than was judged.
+struct Debt;
+
+impl StateStore for Debt {
+    type Key = u64;
+
+    #[inline(always)]
+    fn measure_and_replace<T, F, E>(&self, debt: &u64, judge: F) -> Result<T, E>
+    where
+        F: Fn(Option<Nanos>) -> Result<(T, Nanos), E>,
+    {
+        judge(Some(Nanos::from(*debt))).map(|(outcome, _)| outcome)
+    }
+}
+
+struct Zero;
+
+impl governor::clock::Clock for Zero {
+    type Instant = Nanos;
+
+    #[inline(always)]
+    fn now(&self) -> Nanos {
+        Nanos::default()
+    }
+}

@@ -1,0 +1,103 @@
+//! The sliding log: each charge is remembered for one period.
+
+use std::collections::VecDeque;
+
+use super::{
+    account::Meter,
+    pace::{MAX_LOG, Pace},
+    step::{Snapshot, Ticket},
+};
+
+#[derive(Debug, Default)]
+pub(crate) struct Log {
+    /// When each charge was let out, and its cost. Oldest first; a waiter's time is still to come.
+    entries: VecDeque<(u64, u32)>,
+    total: u64,
+    /// The log's own time, which never steps back.
+    time: u64,
+    period: u64,
+}
+
+impl Log {
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    fn until_gone(&self, entry: Option<&(u64, u32)>) -> u64 {
+        entry.map_or(0, |(time, _)| (time + self.period).saturating_sub(self.time))
+    }
+}
+
+impl Meter for Log {
+    fn advance(&mut self, pace: &Pace, elapsed: u64, now: u64) {
+        // The offset keeps a restored entry, which is up to a period old, above zero.
+        self.time = if self.period == 0 { now + pace.span } else { self.time + elapsed };
+        let period = self.period.min(pace.span);
+        while let Some(&(_, cost)) = self.entries.front().filter(|(at, _)| at + period <= self.time)
+        {
+            self.total -= u64::from(cost);
+            self.entries.pop_front();
+        }
+        if self.entries.len() < self.entries.capacity() / 4 {
+            self.entries.shrink_to(self.entries.len() * 2);
+        }
+        self.period = pace.span;
+    }
+
+    fn wait(&self, pace: &Pace, need: u32, _now: u64) -> u64 {
+        let queued = self.entries.back().map_or(0, |(time, _)| time.saturating_sub(self.time));
+        let mut excess = (self.total + u64::from(need)).saturating_sub(pace.burst.into());
+        if excess == 0 {
+            return queued;
+        }
+        let enough = self.entries.iter().find(|&&(_, cost)| {
+            excess = excess.saturating_sub(cost.into());
+            excess == 0
+        });
+        self.until_gone(enough.or(self.entries.back())).max(queued)
+    }
+
+    fn spend(&mut self, _pace: &Pace, cost: u32, delay: u64, _now: u64) -> u64 {
+        let newest = self.entries.back().map_or(0, |&(time, _)| time);
+        let time = newest.max(self.time + delay);
+        // Only debts and waiters get a log this far past its limit, which bounds its length.
+        if cost > 0 && self.entries.len() < 2 * MAX_LOG as usize {
+            self.entries.push_back((time, cost));
+            self.total += u64::from(cost);
+        }
+        time
+    }
+
+    fn refund(&mut self, _pace: &Pace, cost: u32, ticket: Ticket, _now: u64) {
+        let after = self.entries.partition_point(|&(time, _)| time <= ticket.mark);
+        let mut same_time = (0..after).rev().take_while(|&i| self.entries[i].0 == ticket.mark);
+        if let Some(index) = same_time.find(|&i| self.entries[i].1 == cost) {
+            self.entries.remove(index);
+            self.total -= u64::from(cost);
+        }
+    }
+
+    fn left(&self, pace: &Pace, _now: u64) -> (u32, u64) {
+        let remaining = u64::from(pace.burst).saturating_sub(self.total) as u32;
+        (remaining, self.until_gone(self.entries.front()))
+    }
+
+    fn busy_for(&self, _pace: &Pace, _now: u64) -> u64 {
+        self.until_gone(self.entries.back())
+    }
+
+    fn snapshot(&self, _now: u64) -> Snapshot {
+        [self.total, self.until_gone(self.entries.front()), self.until_gone(self.entries.back())]
+    }
+
+    /// The entries in between are not known, so all but the oldest token count as the newest.
+    fn restore(pace: &Pace, [total, oldest, newest]: Snapshot, now: u64) -> Self {
+        let rest = u32::try_from(total.saturating_sub(1)).unwrap_or(u32::MAX);
+        let entries: VecDeque<_> = [(now + oldest, total.min(1) as u32), (now + newest, rest)]
+            .into_iter()
+            .filter(|&(_, cost)| cost > 0)
+            .collect();
+        let total = entries.iter().map(|&(_, cost)| u64::from(cost)).sum();
+        Self { entries, total, time: now + pace.span, period: pace.span }
+    }
+}

@@ -1,0 +1,207 @@
+//! What the rules say of a request.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use smallvec::SmallVec;
+
+use crate::{key::Key, quota::Quota};
+
+/// Why a rule refused a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The quota is used up for now.
+    Exhausted,
+    /// The request can never pass: it costs more than the burst, or the limit is 0.
+    Impossible,
+    /// The key is locked out, by `block_for` or by [`Limiter::block`](crate::Limiter::block).
+    Blocked,
+    /// Too many requests are in flight.
+    InFlight,
+    /// The store could not answer, and the rule's policy is to deny.
+    StoreUnavailable,
+    /// The rule's breaker is open.
+    BreakerOpen,
+    /// An adaptive limit is shedding load.
+    Shed,
+}
+
+impl Reason {
+    /// Whether the trouble is the service's own (503 or `UNAVAILABLE`) and not the client's.
+    pub fn is_unavailable(self) -> bool {
+        matches!(self, Self::StoreUnavailable | Self::BreakerOpen | Self::Shed)
+    }
+}
+
+/// What became of a request under one rule. Metrics are labelled with [`as_str`](Self::as_str).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The request passed, perhaps after a wait.
+    Allowed,
+    /// The rule refused it.
+    Refused(Reason),
+    /// The rule would have refused it, but runs in shadow.
+    Shadowed(Reason),
+}
+
+impl Outcome {
+    pub(crate) const LABELS: [&str; 5] =
+        ["allowed", "refused", "blocked", "unavailable", "shadowed"];
+
+    pub(crate) fn index(self) -> usize {
+        match self {
+            Self::Allowed => 0,
+            Self::Refused(Reason::Blocked) => 2,
+            Self::Refused(reason) if reason.is_unavailable() => 3,
+            Self::Refused(_) => 1,
+            Self::Shadowed(_) => 4,
+        }
+    }
+
+    /// One of `allowed`, `refused`, `blocked`, `unavailable` and `shadowed`.
+    pub fn as_str(self) -> &'static str {
+        Self::LABELS[self.index()]
+    }
+}
+
+/// Where one key stands under one rule.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Decision {
+    pub(crate) rule: Arc<str>,
+    pub(crate) key: Key,
+    pub(crate) quota: Option<Quota>,
+    pub(crate) reason: Option<Reason>,
+    pub(crate) remaining: u32,
+    pub(crate) reset: Duration,
+    pub(crate) retry_after: Option<Duration>,
+}
+
+impl Decision {
+    /// The rule's name.
+    pub fn rule(&self) -> &str {
+        &self.rule
+    }
+
+    /// The key that the request was counted under.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    /// The quota that held, after plans and overrides. In-flight limits and breakers have none.
+    pub fn quota(&self) -> Option<Quota> {
+        self.quota
+    }
+
+    /// Whether this rule lets the request pass.
+    pub fn is_allowed(&self) -> bool {
+        self.reason.is_none()
+    }
+
+    /// Why this rule refuses the request, if it does.
+    pub fn reason(&self) -> Option<Reason> {
+        self.reason
+    }
+
+    /// How much of the quota is left.
+    pub fn remaining(&self) -> u32 {
+        self.remaining
+    }
+
+    /// The time until there is more quota than now. It is not the time until a full refill.
+    pub fn reset(&self) -> Duration {
+        self.reset
+    }
+
+    /// How long to wait before trying again. `None` if the request passed or never can.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+}
+
+/// The decisions of all the rules that matched a request.
+///
+/// With [`expose_verdict`](crate::RateLimitLayerBuilder::expose_verdict), a handler finds it in the
+/// request's extensions.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Verdict(pub(crate) SmallVec<[Decision; 1]>);
+
+impl Verdict {
+    /// One decision for each rule that matched. Rules in shadow are left out.
+    pub fn decisions(&self) -> &[Decision] {
+        &self.0
+    }
+
+    /// The decision of the rule with this name.
+    pub fn get(&self, rule: &str) -> Option<&Decision> {
+        self.0.iter().find(|decision| decision.rule() == rule)
+    }
+}
+
+/// A request that was refused. It converts into an axum response and into a `tonic::Status`.
+///
+/// ```
+/// use tower_quota::{Limiter, Quota, Reason};
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() {
+/// let limiter = Limiter::new(Quota::per_minute(10));
+/// let refusal = limiter.check_n("ann", 11).await.unwrap_err();
+/// assert_eq!((refusal.reason(), refusal.retry_after()), (Reason::Impossible, None));
+/// # }
+/// ```
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Refusal {
+    pub(crate) reason: Reason,
+    pub(crate) retry_after: Option<Duration>,
+    pub(crate) verdict: Box<Verdict>,
+}
+
+impl Refusal {
+    /// Why the request was refused. Of several reasons, the client's own comes before the service's.
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// The longest wait known of any rule. `None` if the request can never pass.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
+    /// The decisions of all the rules that matched, whether they refused or not.
+    pub fn verdict(&self) -> &Verdict {
+        &self.verdict
+    }
+
+    /// The names of the rules that refused.
+    pub fn rules(&self) -> impl Iterator<Item = &str> {
+        self.verdict.0.iter().filter(|decision| !decision.is_allowed()).map(Decision::rule)
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "refused by rate limit {:?}", self.rules().next().unwrap_or_default())?;
+        match self.retry_after {
+            Some(wait) => write!(f, "; retry in {wait:?}"),
+            None => f.write_str("; it can never pass"),
+        }
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// One rule's decision, as the [hook](crate::RateLimitLayerBuilder::on_decision) sees it.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Event<'a> {
+    /// The rule's name.
+    pub rule: &'a str,
+    /// The key, if it is an address or the rule has `reveal_key`.
+    pub key: Option<&'a Key>,
+    /// What became of the request.
+    pub outcome: Outcome,
+    /// What the request cost, or would have.
+    pub cost: u32,
+    /// How much of the quota is left.
+    pub remaining: u32,
+}

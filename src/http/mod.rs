@@ -1,0 +1,40 @@
+//! Rules and what they match, keys, the client's address, and a verdict as HTTP or gRPC.
+
+mod address;
+
+mod count;
+pub mod extract;
+mod fields;
+mod forwarded;
+mod grpc;
+mod matcher;
+mod path;
+mod path_index;
+mod refusal;
+mod rule;
+mod rule_set;
+mod rules;
+mod selector;
+mod source;
+mod view;
+
+pub use self::{
+    address::TrustedProxies,
+    count::Counted,
+    extract::{Extracted, KeyExtractor},
+    fields::Headers,
+    matcher::Match,
+    refusal::Reply,
+    rule::{OnMissingKey, Rule},
+    rules::Rules,
+    source::{IntoKeySource, KeySource},
+    view::RequestView,
+};
+pub(crate) use self::{
+    count::{Count, Ending},
+    fields::Fields,
+    refusal::OnRefusal,
+    rule_set::{Pass, RuleSet},
+    rules::{Settings, settings_setters},
+    source::{AsyncExtractor, Extractors},
+};

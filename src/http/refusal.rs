@@ -1,0 +1,188 @@
+//! A refusal as an HTTP or a gRPC response.
+
+use std::{borrow::Cow, fmt, sync::Arc};
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderValue, Response, StatusCode,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
+use serde_json::json;
+
+use super::{fields::number_value, grpc, view::RequestView};
+use crate::{
+    clock::SECOND,
+    decision::{Reason, Refusal},
+};
+
+const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
+
+type Callback = dyn Fn(&Refusal, &RequestView<'_>) -> Response<Bytes> + Send + Sync;
+
+#[derive(Clone)]
+pub(crate) struct OnRefusal(pub Arc<Callback>);
+
+impl fmt::Debug for OnRefusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("OnRefusal")
+    }
+}
+
+/// A rule's own answer to the HTTP requests that it refuses. gRPC requests still get their status.
+///
+/// ```
+/// use tower_quota::{Quota, Reply, Rule};
+///
+/// let nothing_today = Reply::new().status(200).content_type("application/json").body("[]");
+/// let rule = Rule::new("recommendations", Quota::per_second(100)).response(nothing_today);
+/// ```
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "config", derive(serde::Deserialize), serde(default, deny_unknown_fields))]
+#[must_use]
+pub struct Reply {
+    status: Option<u16>,
+    content_type: Option<String>,
+    body: String,
+}
+
+impl Reply {
+    /// A reply with the refusal's own status, in plain text, with no body.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the status, from 200 to 599.
+    pub fn status(self, status: u16) -> Self {
+        Self { status: Some(status), ..self }
+    }
+
+    /// Sets the content type.
+    pub fn content_type(self, content_type: impl Into<String>) -> Self {
+        Self { content_type: Some(content_type.into()), ..self }
+    }
+
+    /// Sets the body, which is sent as it is.
+    pub fn body(self, body: impl Into<String>) -> Self {
+        Self { body: body.into(), ..self }
+    }
+}
+
+/// A [`Reply`] that is known to be valid HTTP.
+#[derive(Debug)]
+pub(super) struct Canned {
+    status: Option<StatusCode>,
+    content_type: HeaderValue,
+    body: Bytes,
+}
+
+impl Canned {
+    pub(super) fn new(reply: &Reply) -> Result<Self, &'static str> {
+        let status =
+            |status| StatusCode::from_u16(status).ok().filter(|_| (200..600).contains(&status));
+        let content_type = reply.content_type.as_deref().unwrap_or("text/plain; charset=utf-8");
+        if matches!(reply.status, Some(204 | 304)) && !reply.body.is_empty() {
+            return Err("this `status` cannot have a `body`");
+        }
+        Ok(Self {
+            status: reply
+                .status
+                .map(|number| status(number).ok_or("`status` must be from 200 to 599"))
+                .transpose()?,
+            content_type: content_type
+                .trim()
+                .parse()
+                .map_err(|_| "`content_type` is not a header value")?,
+            body: reply.body.clone().into(),
+        })
+    }
+
+    pub(super) fn response(&self, reason: Reason) -> Response<Bytes> {
+        respond(self.status.unwrap_or(status(reason)), self.content_type.clone(), self.body.clone())
+    }
+}
+
+fn status(reason: Reason) -> StatusCode {
+    if reason.is_unavailable() {
+        StatusCode::SERVICE_UNAVAILABLE
+    } else {
+        StatusCode::TOO_MANY_REQUESTS
+    }
+}
+
+#[inline]
+fn respond(status: StatusCode, content_type: HeaderValue, body: Bytes) -> Response<Bytes> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, content_type);
+    response
+}
+
+pub(super) fn title(reason: Reason) -> &'static str {
+    match reason {
+        Reason::Impossible => "The request can never fit its quota",
+        _ if reason.is_unavailable() => "The service's capacity is reduced for now",
+        _ => "The quota is used up",
+    }
+}
+
+/// The RFC 9457 body of a refusal by `rules`.
+pub(super) fn problem<'a>(reason: Reason, rules: impl Iterator<Item = &'a str>) -> Bytes {
+    let kind =
+        if reason.is_unavailable() { "temporary-reduced-capacity" } else { "quota-exceeded" };
+    let problem = json!({
+        "type": format!("https://iana.org/assignments/http-problem-types#{kind}"),
+        "title": title(reason),
+        "status": status(reason).as_u16(),
+        "violated-policies": rules.collect::<Vec<_>>(),
+    });
+    problem.to_string().into()
+}
+
+#[inline]
+pub(super) fn with_problem(reason: Reason, problem: Bytes) -> Response<Bytes> {
+    respond(status(reason), PROBLEM_JSON, problem)
+}
+
+/// Rounded up, so that waiting that long is enough. One that a callback has set stays.
+#[inline]
+pub(super) fn add_retry_after(headers: &mut HeaderMap, wait: Option<u64>) {
+    if let Some((wait, entry)) = wait.zip(headers.try_entry(RETRY_AFTER).ok()) {
+        let _ = entry.or_try_insert_with(|| number_value(wait.div_ceil(SECOND).max(1)));
+    }
+}
+
+/// A request that is turned away before any rule is charged.
+#[derive(Debug)]
+pub(crate) struct Rejection(pub(super) StatusCode, pub(super) Cow<'static, str>);
+
+impl Rejection {
+    pub(crate) fn response(&self, request: &RequestView<'_>) -> Response<Bytes> {
+        let Self(status, detail) = self;
+        if grpc::is_grpc(request.headers()) {
+            return grpc::response(request.headers(), grpc::code_of_status(*status), detail);
+        }
+        let problem = json!({ "title": status.canonical_reason(), "status": status.as_u16(), "detail": detail });
+        respond(*status, PROBLEM_JSON, problem.to_string().into())
+    }
+}
+
+#[cfg(feature = "axum")]
+impl axum::response::IntoResponse for Refusal {
+    fn into_response(self) -> axum::response::Response {
+        let mut response = with_problem(self.reason, problem(self.reason, self.rules()));
+        add_retry_after(response.headers_mut(), self.retry_after.map(crate::clock::nanos));
+        response.map(Into::into)
+    }
+}
+
+#[cfg(feature = "tonic")]
+impl From<Refusal> for tonic::Status {
+    fn from(refusal: Refusal) -> Self {
+        let (code, message) = (grpc::code_of_reason(refusal.reason), title(refusal.reason));
+        let wait = refusal.retry_after.map(crate::clock::nanos);
+        let details = wait.map(|wait| grpc::details(code, message, wait)).unwrap_or_default();
+        let mut status = Self::with_details(i32::from(code).into(), message, details.into());
+        status.metadata_mut().insert(grpc::PUSHBACK, grpc::pushback(wait).into());
+        status
+    }
+}

@@ -1,0 +1,286 @@
+//! The forms of a rule's key, and how each is read from a request.
+
+use std::{borrow::Cow, collections::HashMap, fmt, str::FromStr, sync::Arc};
+
+use futures_util::future::BoxFuture;
+use http::{HeaderName, StatusCode, header};
+use percent_encoding::percent_decode;
+
+use super::{
+    extract::{self, Extracted, KeyExtractor},
+    path::{self, Pattern},
+    view::RequestView,
+};
+use crate::{error::Error, key::Key};
+
+/// Where a key comes from. The functions in [`extract`] make one, and so does the text of a rules file.
+///
+/// ```
+/// use tower_quota::{KeySource, Quota, Rule};
+///
+/// let source: KeySource = "header:x-api-key".parse()?;
+/// let rule = Rule::new("api", Quota::per_hour(1_000)).key(source);
+/// # Ok::<(), tower_quota::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct KeySource(pub(super) Source);
+
+/// What [`Rule::key`](crate::Rule::key) takes: a [`KeySource`], a list of them, or a [`KeyExtractor`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a source of keys",
+    note = "use a function of `tower_quota::extract`, such as `extract::header(\"x-api-key\")`, or an array of them",
+    note = "wrap a closure in `extract::from_fn(|request| ..)`, and return an owned key: a `String`, a number, a `Key`, an `Option` of one, or an `Extracted`"
+)]
+pub trait IntoKeySource {
+    /// Makes the source.
+    fn into_key_source(self) -> KeySource;
+}
+
+impl IntoKeySource for KeySource {
+    fn into_key_source(self) -> Self {
+        self
+    }
+}
+
+impl IntoKeySource for Vec<KeySource> {
+    fn into_key_source(self) -> KeySource {
+        let parts = self.into_iter().flat_map(|KeySource(source)| match source {
+            Source::All(parts) => parts,
+            part => vec![part],
+        });
+        match <[Source; 1]>::try_from(parts.collect::<Vec<_>>()) {
+            Ok([only]) => KeySource(only),
+            Err(parts) => KeySource(Source::All(parts)),
+        }
+    }
+}
+
+impl<const N: usize> IntoKeySource for [KeySource; N] {
+    fn into_key_source(self) -> KeySource {
+        Vec::from(self).into_key_source()
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<E: KeyExtractor> IntoKeySource for E {
+    fn into_key_source(self) -> KeySource {
+        KeySource(Source::Custom(Arc::new(self)))
+    }
+}
+
+/// The extractors that are registered in code, by name.
+pub(crate) type Extractors = HashMap<String, KeySource>;
+
+type Launch = dyn Fn(&RequestView<'_>) -> BoxFuture<'static, Extracted> + Send + Sync;
+
+#[derive(Clone)]
+pub(crate) struct AsyncExtractor(pub Arc<Launch>);
+
+impl PartialEq for AsyncExtractor {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum Source {
+    Ip,
+    Global,
+    Header(HeaderName),
+    Query(String),
+    Cookie(String),
+    Param(String),
+    Route,
+    Method,
+    Host,
+    Named(String),
+    Custom(Arc<dyn KeyExtractor>),
+    Async(AsyncExtractor),
+    All(Vec<Source>),
+    /// One that cannot work, and why. It is reported when the rule is built.
+    Invalid(String),
+}
+
+/// What a source may draw on beside the request.
+pub(super) struct Known<'a> {
+    pub patterns: &'a [Pattern],
+    pub awaited: &'a [(AsyncExtractor, Extracted)],
+}
+
+impl Source {
+    pub(super) fn parts(&self) -> &[Self] {
+        match self {
+            Self::All(parts) => parts,
+            part => std::slice::from_ref(part),
+        }
+    }
+
+    pub(super) fn names_no_client(&self) -> bool {
+        self.parts()
+            .iter()
+            .all(|part| matches!(part, Self::Global | Self::Route | Self::Method | Self::Host))
+    }
+
+    /// Checks it, and puts registered extractors in place of their names if `extractors` is known yet.
+    pub(super) fn resolve(
+        &self,
+        patterns: &[Pattern],
+        extractors: Option<&Extractors>,
+    ) -> Result<Self, String> {
+        let resolve = |part: &Self| match (part, extractors) {
+            (Self::Named(name), Some(extractors)) => match extractors.get(name) {
+                Some(KeySource(source)) => source.resolve(patterns, Some(&Extractors::new())),
+                None => Err(format!(
+                    "{name:?} is not one of ip, global, header:NAME, query:NAME, cookie:NAME, param:NAME, route, \
+                     method and host, and no extractor is registered under that name"
+                )),
+            },
+            (Self::Invalid(problem), _) => Err(problem.clone()),
+            (Self::Query(name) | Self::Cookie(name), _) if name.is_empty() => {
+                Err("the name is empty".into())
+            }
+            (Self::Param(name), _)
+                if patterns.is_empty() || !patterns.iter().all(|p| p.captures(name)) =>
+            {
+                Err(format!("each `path` of the rule must capture {{{name}}}"))
+            }
+            _ => Ok(part.clone()),
+        };
+        let parts = self
+            .parts()
+            .iter()
+            .map(|part| resolve(part).map(KeySource))
+            .collect::<Result<Vec<_>, _>>()?;
+        if parts.is_empty() {
+            Err("the list is empty".into())
+        } else {
+            Ok(parts.into_key_source().0)
+        }
+    }
+
+    /// Reads one part of a key.
+    pub(super) fn read(&self, request: &RequestView<'_>, known: &Known<'_>) -> Extracted {
+        let text = |bytes: &[u8]| (!bytes.is_empty()).then(|| Key::from(bytes));
+        match self {
+            Self::Ip => request.client_ip().into(),
+            Self::Global => Key::GLOBAL.into(),
+            Self::Header(name) => request
+                .headers()
+                .get(name)
+                .and_then(|value| text(value.as_bytes().trim_ascii()))
+                .into(),
+            Self::Query(name) => query(request, name),
+            Self::Cookie(name) => cookie(request, name).and_then(|value| text(&value)).into(),
+            Self::Param(name) => path::capture(known.patterns, request.paths(), name).into(),
+            Self::Route => route(request, known.patterns).into(),
+            Self::Method => request.method().as_str().into(),
+            Self::Host => host(request).into(),
+            Self::Custom(extractor) => extractor.extract(request),
+            Self::Async(extractor) => {
+                let awaited = known.awaited.iter().find(|(awaited, _)| awaited == extractor);
+                awaited.map_or(Extracted::Missing, |(_, extracted)| extracted.clone())
+            }
+            Self::Named(_) | Self::All(_) | Self::Invalid(_) => Extracted::Missing,
+        }
+    }
+}
+
+/// A handler may read the first value or the last, so two that differ would count under the wrong key.
+fn query(request: &RequestView<'_>, name: &str) -> Extracted {
+    let pairs = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
+    let mut values = pairs.filter(|(key, _)| key == name).map(|(_, value)| value);
+    match values.next() {
+        Some(first) if values.any(|other| other != first) => Extracted::refuse(
+            StatusCode::BAD_REQUEST,
+            format!("the query gives `{name}` different values"),
+        ),
+        first => first.as_deref().filter(|value| !value.is_empty()).into(),
+    }
+}
+
+/// Quotes and percent-encoding are undone, as the handler's cookie jar will undo them.
+fn cookie<'a>(request: &RequestView<'a>, name: &str) -> Option<Cow<'a, [u8]>> {
+    let lines = request.headers().get_all(header::COOKIE).into_iter();
+    let value =
+        lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b';')).find_map(|pair| {
+            pair.trim_ascii().strip_prefix(name.as_bytes())?.trim_ascii_start().strip_prefix(b"=")
+        })?;
+    let value = value.trim_ascii();
+    Some(
+        percent_decode(
+            value.strip_prefix(b"\"").and_then(|v| v.strip_suffix(b"\"")).unwrap_or(value),
+        )
+        .into(),
+    )
+}
+
+fn route<'a>(request: &'a RequestView<'_>, patterns: &'a [Pattern]) -> Option<&'a str> {
+    #[cfg(feature = "axum")]
+    if let Some(matched) = request.extensions().get::<axum::extract::MatchedPath>() {
+        return Some(matched.as_str());
+    }
+    patterns.iter().find(|pattern| pattern.limits(request.paths())).map(Pattern::text)
+}
+
+fn host(request: &RequestView<'_>) -> Option<String> {
+    let host = request.uri().host().or_else(|| request.header("host"))?;
+    let host = host
+        .rsplit_once(':')
+        .filter(|(_, port)| !port.contains(']'))
+        .map_or(host, |(host, _)| host);
+    Some(host.trim_end_matches('.').to_ascii_lowercase()).filter(|host| !host.is_empty())
+}
+
+impl FromStr for KeySource {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let (form, name) =
+            text.split_once(':').map_or((text, None), |(form, name)| (form, Some(name.trim())));
+        Ok(match (form.trim().to_ascii_lowercase().as_str(), name) {
+            ("ip", None) => extract::ip(),
+            ("global", None) => extract::global(),
+            ("route", None) => extract::route(),
+            ("method", None) => extract::method(),
+            ("host", None) => extract::host(),
+            ("header", Some(name)) => extract::header(name),
+            ("query", Some(name)) => extract::query(name),
+            ("cookie", Some(name)) => extract::cookie(name),
+            ("param", Some(name)) => extract::param(name),
+            (_, None) => extract::named(text.trim()),
+            _ => {
+                return Err(Error::Text(format!(
+                    "{text:?} must start with header:, query:, cookie: or param:"
+                )));
+            }
+        })
+    }
+}
+
+/// As a rules file writes it. Part of the Redis layout is a digest of this.
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip => f.write_str("ip"),
+            Self::Global => f.write_str("global"),
+            Self::Header(name) => write!(f, "header:{name}"),
+            Self::Query(name) => write!(f, "query:{name}"),
+            Self::Cookie(name) => write!(f, "cookie:{name}"),
+            Self::Param(name) => write!(f, "param:{name}"),
+            Self::Route => f.write_str("route"),
+            Self::Method => f.write_str("method"),
+            Self::Host => f.write_str("host"),
+            Self::Named(name) => f.write_str(name),
+            Self::Custom(_) | Self::Async(_) | Self::Invalid(_) => f.write_str("custom"),
+            Self::All(parts) => {
+                f.write_str(&parts.iter().map(Self::to_string).collect::<Vec<_>>().join(","))
+            }
+        }
+    }
+}
+
+impl fmt::Debug for KeySource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "KeySource({})", self.0)
+    }
+}

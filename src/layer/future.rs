@@ -1,0 +1,115 @@
+//! The response future for HTTP and gRPC.
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http::{Request, Response, request::Parts};
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::{
+    admission::Admission,
+    body::ResponseBody,
+    waiting::{Waited, Waiting},
+};
+
+type WaitingRequest<S, B> = Waiting<S, B, (Parts, Admission), Response<Bytes>>;
+
+pin_project! {
+    /// The response of a [`RateLimit`](super::RateLimit) for HTTP and gRPC.
+    pub struct ResponseFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
+        #[pin]
+        state: State<S::Future, WaitingRequest<S, B>>,
+    }
+}
+
+pin_project! {
+    #[project = StateProjection]
+    enum State<F, W> {
+        Running { #[pin] future: F, admission: Admission },
+        Refused { response: Response<Bytes> },
+        Waiting { waiting: Box<W> },
+    }
+}
+
+impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
+    #[inline]
+    pub(super) fn running(future: S::Future, admission: Admission) -> Self {
+        Self { state: State::Running { future, admission } }
+    }
+
+    #[inline]
+    pub(super) fn refused(response: Response<Bytes>) -> Self {
+        Self { state: State::Refused { response } }
+    }
+
+    pub(super) fn waiting(waiting: Box<WaitingRequest<S, B>>) -> Self {
+        Self { state: State::Waiting { waiting } }
+    }
+}
+
+impl<S, B, ResBody> Future for ResponseFuture<S, B>
+where
+    S: Service<Request<B>, Response = Response<ResBody>>,
+{
+    type Output = Result<Response<ResponseBody<ResBody>>, S::Error>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut state = self.project().state;
+        loop {
+            match state.as_mut().project() {
+                StateProjection::Running { future, admission } => {
+                    return Poll::Ready(respond(ready!(future.poll(cx)), admission));
+                }
+                StateProjection::Refused { response } => {
+                    return Poll::Ready(Ok(std::mem::take(response).map(ResponseBody::ours)));
+                }
+                StateProjection::Waiting { waiting } => {
+                    let next = match ready!(waiting.poll(cx)) {
+                        Waited::Passed(body, (parts, admission)) => State::Running {
+                            future: waiting.service.call(Request::from_parts(parts, body)),
+                            admission,
+                        },
+                        Waited::Refused(response) => State::Refused { response },
+                        Waited::Failed(error) => return Poll::Ready(Err(error)),
+                    };
+                    state.set(next);
+                }
+            }
+        }
+    }
+}
+
+#[inline]
+fn respond<B, E>(
+    result: Result<Response<B>, E>,
+    admission: &mut Admission,
+) -> Result<Response<ResponseBody<B>>, E> {
+    let hold = admission.hold.take();
+    match result {
+        Ok(response) => {
+            let (mut head, body) = response.into_parts();
+            let hold = hold.and_then(|hold| hold.responded(head.status, &head.headers));
+            std::mem::take(&mut admission.fields).add_to(&mut head.headers);
+            Ok(Response::from_parts(head, ResponseBody::inner(body, hold)))
+        }
+        Err(error) => {
+            hold.into_iter().for_each(|mut hold| hold.failed());
+            Err(error)
+        }
+    }
+}
+
+impl<S: Service<Request<B>>, B> fmt::Debug for ResponseFuture<S, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,70 @@
+//! The service for HTTP and gRPC.
+
+use std::task::{Context, Poll};
+
+use http::{Request, Response};
+use tower_service::Service;
+
+use super::{Http, admission, body::ResponseBody, future::ResponseFuture, waiting::Waiting};
+use crate::{
+    http::Pass,
+    limiter::{
+        Check, Checks,
+        attempt::{self, Attempt, Reach},
+    },
+};
+
+/// The service that a [`RateLimitLayer`](super::RateLimitLayer) makes.
+///
+/// The inner service must be `Clone`: a request that has to wait gives up the readiness it came with,
+/// and readies a clone once it has passed. Wrap one that is not in tower's `Buffer`.
+#[derive(Debug, Clone)]
+pub struct RateLimit<S, K = Http> {
+    pub(super) inner: S,
+    pub(super) limits: K,
+}
+
+impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for RateLimit<S>
+where
+    S: Service<Request<ReqBody>, Response = Response<ResBody>> + Clone,
+{
+    type Response = Response<ResponseBody<ResBody>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S, ReqBody>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
+        let shared = &self.limits.0;
+        let rules = shared.rules.load();
+        let (mut checks, mut futures) = (Checks::new(), Vec::new());
+        let view = rules.view(&request);
+        if let Err(rejection) = rules.collect(&view, Pass::First(&mut futures), &mut checks) {
+            return ResponseFuture::refused(rejection.response(&view));
+        }
+        let reach = if futures.is_empty() { Reach::Whole } else { Reach::Part };
+        let next = attempt::advance(&mut checks, reach);
+        if next.is_some() || (reach == Reach::Part && !checks.iter().any(Check::refuses)) {
+            drop(view);
+            let (parts, body) = request.into_parts();
+            let attempt = Attempt::new(checks, next, reach);
+            let verdict =
+                admission::await_verdict(shared.clone(), rules.clone(), parts, attempt, futures);
+            return ResponseFuture::waiting(Waiting::new(Box::pin(verdict), &mut self.inner, body));
+        }
+        if let Some(response) = admission::refusal(shared, &rules, &view, &checks) {
+            return ResponseFuture::refused(response);
+        }
+        drop(view);
+        let admission = admission::admit(shared, &rules, request.extensions_mut(), &mut checks);
+        ResponseFuture::running(self.inner.call(request), admission)
+    }
+}
+
+#[cfg(feature = "tonic")]
+impl<S: tonic::server::NamedService, K> tonic::server::NamedService for RateLimit<S, K> {
+    const NAME: &'static str = S::NAME;
+}

@@ -1,0 +1,74 @@
+//! Rate limiting for Tower, axum and tonic: in memory for one server, or on Redis for a fleet.
+//!
+//! ```no_run
+//! use std::net::SocketAddr;
+//! use axum::{Router, routing::get};
+//! use tower_quota::{Quota, RateLimitLayer};
+//!
+//! # #[tokio::main] async fn main() -> std::io::Result<()> {
+//! // 60 requests a minute for each client address.
+//! let app = Router::new()
+//!     .route("/", get(|| async { "hello" }))
+//!     .layer(RateLimitLayer::new(Quota::per_minute(60)));
+//!
+//! let listener = tokio::net::TcpListener::bind("127.0.0.1:3000").await?;
+//! axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await
+//! # }
+//! ```
+//!
+//! | To | Start at |
+//! | --- | --- |
+//! | limit an HTTP or gRPC server | [`RateLimitLayer`], [`Rule`], [`extract`] |
+//! | limit any other service, or an outbound client | [`RateLimitLayer::keyed`] |
+//! | limit from a handler or a job, or take a lock | [`Limiter`] |
+//! | share limits across a fleet | `RedisStore` |
+//! | change rules while running | [`Handle`], [`Rules`] |
+//! | test your limits without sleeping | [`ManualClock`], [`MemoryStore`] |
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `axum` (default) | axum's peer address, full path and route; a [`Refusal`] as a response |
+//! | `tonic` | tonic's peer address; the layer on one service; a [`Refusal`] as a `Status` |
+//! | `redis` | `RedisStore`, on one server |
+//! | `redis-cluster`, `redis-sentinel`, `redis-tls` | its other kinds of URL |
+//! | `config` | [`Rules`] from TOML, and watching a file, a Redis key or a stream |
+//! | `metrics` | counters, gauges and histograms through the `metrics` crate |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+mod algorithm;
+mod clock;
+#[cfg(feature = "config")]
+mod config;
+mod decision;
+mod error;
+mod http;
+mod key;
+mod layer;
+mod limiter;
+mod quota;
+mod store;
+mod telemetry;
+
+#[cfg(feature = "config")]
+pub use self::config::Watch;
+#[cfg(feature = "redis")]
+pub use self::store::redis::{RedisStore, RedisStoreBuilder};
+pub use self::{
+    algorithm::{Algorithm, Breaker},
+    clock::ManualClock,
+    decision::{Decision, Event, Outcome, Reason, Refusal, Verdict},
+    error::Error,
+    http::{
+        Counted, Extracted, Headers, IntoKeySource, KeyExtractor, KeySource, Match, OnMissingKey,
+        Reply, RequestView, Rule, Rules, TrustedProxies, extract,
+    },
+    key::Key,
+    layer::{
+        Handle, Http, Keyed, KeyedError, KeyedFuture, RateLimit, RateLimitLayer,
+        RateLimitLayerBuilder, ResponseBody, ResponseFuture,
+    },
+    limiter::{Limiter, LimiterBuilder, Offender, Permit, Scope},
+    quota::Quota,
+    store::{Answer, Answers, Charge, Charging, MemoryStore, OnStoreError, Store, StoreError},
+};

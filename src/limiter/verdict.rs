@@ -1,0 +1,109 @@
+//! What decided checks add up to.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    check::{Check, Stage},
+    limit::Tier,
+};
+use crate::{
+    algorithm::Kind,
+    decision::{Decision, Outcome, Reason, Refusal, Verdict},
+};
+
+/// Why a request is refused, and the nanoseconds until it could pass if it ever can.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Denial {
+    pub reason: Reason,
+    pub wait: Option<u64>,
+}
+
+impl Denial {
+    /// A reason that can never pass outranks the client's others, and those the service's own.
+    fn and(self, other: Self) -> Self {
+        let weight =
+            |denial: &Self| (denial.wait.is_none(), !denial.reason.is_unavailable(), denial.wait);
+        let wait = self.wait.zip(other.wait).map(|(one, other)| one.max(other));
+        Self { wait, ..std::cmp::max_by_key(other, self, weight) }
+    }
+
+    pub(crate) fn refusal(self, checks: &[Check<'_>]) -> Refusal {
+        let retry_after = self.wait.map(Duration::from_nanos);
+        Refusal { reason: self.reason, retry_after, verdict: Box::new(verdict(checks)) }
+    }
+}
+
+/// Reports the checks that decided the request, and returns the refusal if there is one.
+#[inline]
+pub(crate) fn conclude(checks: &[Check<'_>]) -> Option<Denial> {
+    let mut all: Option<Denial> = None;
+    for check in checks {
+        let outcome = match check.stage {
+            Stage::Passed(_) => Outcome::Allowed,
+            Stage::Refused(reason) if check.limit.is_shadow() => Outcome::Shadowed(reason),
+            Stage::Refused(reason) => {
+                let denial = Denial { reason, wait: check.retry_after() };
+                all = Some(all.map_or(denial, |all| all.and(denial)));
+                Outcome::Refused(reason)
+            }
+            Stage::Open | Stage::Clear => continue,
+        };
+        let (pace, reporter) = (&check.step.pace, &check.limit.reporter);
+        let size = if pace.kind == Kind::Breaker { 0 } else { pace.burst };
+        reporter.decided(&check.key, check.id, outcome, check.cost, check.remaining(), size);
+        if pace.warm_up > 0 {
+            reporter.warmed(f64::from(check.reading.warmth) / 100.0);
+        }
+    }
+    all
+}
+
+#[inline]
+pub(super) fn allowed(checks: &[Check<'_>]) -> Result<(), Refusal> {
+    conclude(checks).map_or(Ok(()), |denial| Err(denial.refusal(checks)))
+}
+
+pub(crate) fn verdict(checks: &[Check<'_>]) -> Verdict {
+    Verdict(checks.iter().filter(|check| !check.limit.is_shadow()).map(Check::decision).collect())
+}
+
+impl Check<'_> {
+    pub(crate) fn rule(&self) -> &Arc<str> {
+        self.limit.name()
+    }
+
+    #[inline]
+    pub(crate) fn tier(&self) -> (usize, &Tier) {
+        (self.tier as usize, &self.limit.tiers()[self.tier as usize])
+    }
+
+    /// What is left for a request like this one, so without a reserve that it may not touch.
+    #[inline]
+    pub(crate) fn remaining(&self) -> u32 {
+        self.reading.remaining.saturating_sub(self.step.need.saturating_sub(self.cost))
+    }
+
+    /// Nanoseconds until there is more quota.
+    #[inline]
+    pub(crate) fn next(&self) -> u64 {
+        self.reading.next
+    }
+
+    #[inline]
+    fn retry_after(&self) -> Option<u64> {
+        matches!(self.stage, Stage::Refused(reason) if reason != Reason::Impossible)
+            .then_some(self.reading.wait)
+    }
+
+    pub(super) fn decision(&self) -> Decision {
+        Decision {
+            rule: self.rule().clone(),
+            key: self.key.clone(),
+            quota: self.tier().1.quota,
+            reason: if let Stage::Refused(reason) = self.stage { Some(reason) } else { None },
+            remaining: self.remaining(),
+            reset: Duration::from_nanos(self.next()),
+            retry_after: self.retry_after().map(Duration::from_nanos),
+        }
+    }
+}

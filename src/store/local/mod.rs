@@ -1,0 +1,236 @@
+//! The table of keys in this process: capped, and cleaned by the requests that use it.
+//!
+//! It is the whole state of a rule on one server, and the mirror of a rule in a shared store.
+
+mod entry;
+mod shard;
+
+use std::{
+    hash::{BuildHasher, Hash, Hasher},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::Mutex;
+
+pub(crate) use self::entry::{Entry, Prefetch, Refused};
+use self::shard::Shard;
+use crate::{
+    algorithm::{Kind, Pace, Reading, Step},
+    clock::{Clock, MILLISECOND, SECOND},
+    key::Key,
+    telemetry::{self, Counter, Gauge},
+};
+
+/// The default cap on one rule's keys.
+pub(crate) const MAX_KEYS: usize = 1_000_000;
+/// One cleaning step is owed for each of these that passes, up to `BACKLOG`.
+const SWEEP_EVERY: u64 = 5 * MILLISECOND;
+const BACKLOG: u64 = 20 * SECOND;
+/// The buckets that one cleaning step looks at.
+const SWEEP_STEP: usize = 1_024;
+
+/// A key's keyed hash: its low 48 bits name it within the shard that its high bits choose.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Id(u64);
+
+impl Id {
+    /// One of `places`, evenly.
+    pub(crate) fn spread(self, places: usize) -> usize {
+        self.0 as usize % places
+    }
+}
+
+/// Keeps what two threads write off each other's cache lines.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
+
+#[derive(Debug)]
+pub(crate) struct Table {
+    /// Made at first use, so that a rule which sees no traffic takes no room.
+    shards: OnceLock<Box<[Apart<Mutex<Shard>>]>>,
+    hasher: ahash::RandomState,
+    clock: Clock,
+    /// Windows are aligned to UTC, so their table goes by the wall clock.
+    wall: bool,
+    cap: AtomicUsize,
+    packs: AtomicBool,
+    next_sweep: AtomicU64,
+    sweeping: AtomicUsize,
+    weight: Apart<AtomicUsize>,
+    keys: Gauge,
+    keys_max: Gauge,
+    evicted: Counter,
+}
+
+impl Table {
+    pub(crate) fn new(rule: &Arc<str>, kind: Kind, clock: Clock) -> Self {
+        Self {
+            shards: OnceLock::new(),
+            hasher: ahash::RandomState::new(),
+            clock,
+            wall: kind.is_window(),
+            cap: MAX_KEYS.into(),
+            packs: true.into(),
+            next_sweep: 0.into(),
+            sweeping: 0.into(),
+            weight: Apart::default(),
+            keys: Gauge::of_rule(telemetry::KEYS, rule),
+            keys_max: Gauge::of_rule(telemetry::KEYS_MAX, rule),
+            evicted: Counter::of_rule(telemetry::KEYS_EVICTED, rule),
+        }
+    }
+
+    /// Sets the cap, and whether buckets may be packed. A packed bucket does not know when it was last
+    /// charged, which a rule needs if its keys move between quotas one by one.
+    pub(crate) fn configure(&self, cap: usize, packs: bool) {
+        self.cap.store(cap, Relaxed);
+        self.packs.store(packs, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn id(&self, key: &Key, shard: Option<u16>) -> Id {
+        let mut hasher = self.hasher.build_hasher();
+        key.hash(&mut hasher);
+        if let Some(shard) = shard {
+            hasher.write_u16(shard);
+        }
+        Id(hasher.finish())
+    }
+
+    #[inline]
+    pub(crate) fn apply(&self, id: Id, step: &Step) -> Reading {
+        let now = self.now();
+        let packed = self.shard(id).lock().apply_packed(id, step, now);
+        match packed {
+            Some(reading) => {
+                self.tidy(now);
+                reading
+            }
+            None => self.edit_at(id, &step.pace, now, |entry, now| entry.apply(step, now)),
+        }
+    }
+
+    /// Runs `edit` on the key's entry, or on a new one, which is kept if it then owes anything.
+    #[inline]
+    pub(crate) fn edit<R>(
+        &self,
+        id: Id,
+        pace: &Pace,
+        edit: impl FnOnce(&mut Entry, u64) -> R,
+    ) -> R {
+        self.edit_at(id, pace, self.now(), edit)
+    }
+
+    /// Runs `edit` on the key's entry if it holds more than a plain bucket.
+    #[inline]
+    pub(crate) fn edit_boxed<R>(&self, id: Id, edit: impl FnOnce(&mut Entry) -> R) -> Option<R> {
+        self.shard(id).lock().boxed(id).map(edit)
+    }
+
+    /// Drops all that has expired, and says whether nothing is left.
+    pub(crate) fn purge(&self) -> bool {
+        let now = self.now();
+        for shard in self.shards.get().into_iter().flatten() {
+            self.weight.0.fetch_sub(shard.0.lock().sweep(now, usize::MAX).freed, Relaxed);
+        }
+        self.weight.0.load(Relaxed) == 0
+    }
+
+    #[inline]
+    pub(crate) fn now(&self) -> u64 {
+        if self.wall { self.clock.wall() } else { self.clock.now() }
+    }
+
+    #[inline]
+    fn shards(&self) -> &[Apart<Mutex<Shard>>] {
+        self.shards.get_or_init(|| {
+            // Enough for threads to miss each other, and for one shard's growth to be a short pause.
+            let cap = self.cap.load(Relaxed);
+            let count = (cap / 1_024).min(64).max(cap / 16_384).clamp(1, 1 << 16);
+            (0..count.next_power_of_two()).map(|_| Apart(Shard::new(!self.wall).into())).collect()
+        })
+    }
+
+    #[inline]
+    fn shard(&self, id: Id) -> &Mutex<Shard> {
+        let shards = self.shards();
+        &shards[(id.0 >> 48) as usize & (shards.len() - 1)].0
+    }
+
+    #[inline]
+    fn edit_at<R>(
+        &self,
+        id: Id,
+        pace: &Pace,
+        now: u64,
+        edit: impl FnOnce(&mut Entry, u64) -> R,
+    ) -> R {
+        let (result, grown) = {
+            let mut shard = self.shard(id).lock();
+            let (result, grown) = shard.edit(id, pace, self.packs.load(Relaxed), now, edit);
+            if grown != 0 {
+                self.weight.0.fetch_add(grown as usize, Relaxed);
+            }
+            (result, grown)
+        };
+        if grown > 0 {
+            self.make_room(id, now);
+        }
+        self.tidy(now);
+        result
+    }
+
+    /// Evicts down to the cap, in a bounded number of steps. Held slots and the key in use stay.
+    fn make_room(&self, spare: Id, now: u64) {
+        let shards = self.shards();
+        let first = fastrand::usize(..shards.len());
+        for turn in first..first + 2 * shards.len().min(64) {
+            if self.weight.0.load(Relaxed) <= self.cap.load(Relaxed) {
+                return;
+            }
+            if let Some((weight, owed)) = shards[turn % shards.len()].0.lock().evict(spare, now) {
+                self.weight.0.fetch_sub(weight, Relaxed);
+                self.evicted.count(owed.into());
+            }
+        }
+    }
+
+    #[inline]
+    fn tidy(&self, now: u64) {
+        let due = self.next_sweep.load(Relaxed);
+        // The second test is for a wall clock that was set back.
+        if now >= due || due - now > BACKLOG {
+            self.sweep(due, now);
+        }
+    }
+
+    #[cold]
+    fn sweep(&self, due: u64, now: u64) {
+        let next = if due == 0 { now } else { due.clamp(now.saturating_sub(BACKLOG), now) };
+        if self.next_sweep.compare_exchange(due, next + SWEEP_EVERY, Relaxed, Relaxed).is_err() {
+            return;
+        }
+        let shards = self.shards();
+        let mut budget = SWEEP_STEP;
+        for _ in 0..shards.len() {
+            let mut shard = shards[self.sweeping.load(Relaxed) % shards.len()].0.lock();
+            let swept = shard.sweep(now, budget);
+            self.weight.0.fetch_sub(swept.freed, Relaxed);
+            if swept.freed > SWEEP_STEP / 8 {
+                // There is more where that came from.
+                self.next_sweep.store(next.max(1), Relaxed);
+            }
+            self.sweeping.fetch_add(swept.finished.into(), Relaxed);
+            budget = budget.saturating_sub(swept.looked_at.max(64));
+            if budget == 0 {
+                break;
+            }
+        }
+        self.keys.set(self.weight.0.load(Relaxed) as f64);
+        self.keys_max.set(self.cap.load(Relaxed) as f64);
+    }
+}

@@ -1,0 +1,184 @@
+//! Drives each key's [`Lease`]: spends it under the table's lock, and renews it in the background.
+
+use std::sync::Arc;
+
+use tokio::{runtime, sync::oneshot};
+
+use super::{
+    Answer, Charge, Charging, Space, Store,
+    local::{Entry, Id, Prefetch, Table},
+    mirror,
+};
+use crate::{
+    algorithm::{
+        Action, Pace, Reading, Step, Ticket,
+        lease::{self, Ask, Lease, Spend},
+    },
+    key::Key,
+    telemetry::{self, Counter},
+};
+
+/// The most requests that wait for one renewal. The rest are checked exactly.
+const MAX_WAITING: usize = 65_536;
+
+/// What prefetch made of a request.
+pub(crate) enum Leased {
+    Decided(Reading),
+    /// Try again when this is over.
+    Renewal(oneshot::Receiver<()>),
+    Exact,
+}
+
+#[derive(Debug)]
+pub(crate) struct Prefetcher {
+    store: Arc<dyn Store>,
+    space: Arc<Space>,
+    table: Arc<Table>,
+    shards: u16,
+    asked: Counter,
+    granted: Counter,
+    lapsed: Counter,
+}
+
+impl Prefetcher {
+    pub(crate) fn new(
+        store: Arc<dyn Store>,
+        space: Arc<Space>,
+        table: Arc<Table>,
+        shards: u16,
+    ) -> Self {
+        let rule = &space.rule;
+        let tokens = |state: &str| {
+            Counter::new(telemetry::LEASE_TOKENS, &[("rule", rule), ("state", &state.into())])
+        };
+        let (granted, lapsed) = (tokens("granted"), tokens("lapsed"));
+        Self {
+            asked: Counter::of_rule(telemetry::LEASES, rule),
+            granted,
+            lapsed,
+            store,
+            space,
+            table,
+            shards,
+        }
+    }
+
+    /// Pays for a request from the key's lease. `fresh` is false when the request tries again.
+    #[inline]
+    pub(crate) fn spend(self: &Arc<Self>, key: &Key, id: Id, step: &Step, fresh: bool) -> Leased {
+        let Step { ref pace, cost, .. } = *step;
+        let life = lease::life(pace);
+        if life < pace.refill(2) {
+            return Leased::Exact;
+        }
+        let (leased, ask) = self.table.edit(id, pace, |entry, now| {
+            let prefetch = self.prefetch(entry, now);
+            let (spend, ask) = prefetch.lease.spend(pace, life, cost, fresh, now);
+            prefetch.idle_at = prefetch.lease.idle_at(now);
+            let leased = match spend {
+                Spend::Paid(lapses) => Leased::Decided(Reading {
+                    allowed: true,
+                    remaining: prefetch.lease.remaining().min(pace.burst),
+                    next: pace.refill(1),
+                    ticket: Ticket { at: now, mark: lapses },
+                    ..Reading::default()
+                }),
+                Spend::Refused(wait) => Leased::Decided(refusal(step, wait)),
+                Spend::Await if prefetch.waiting.len() < MAX_WAITING => {
+                    let (wake, woken) = oneshot::channel();
+                    prefetch.waiting.push(wake);
+                    Leased::Renewal(woken)
+                }
+                Spend::Await | Spend::Exact => Leased::Exact,
+            };
+            entry.throttled |= matches!(spend, Spend::Refused(_));
+            (leased, ask)
+        });
+        if let Some(ask) = ask {
+            self.renew(key, id, *pace, ask);
+        }
+        leased
+    }
+
+    /// The node's own refusal of `step`, if the key's quota is known to be used up.
+    pub(crate) fn screen(&self, id: Id, step: &Step) -> Option<Reading> {
+        let refusing = |entry: &mut Entry| {
+            entry.prefetch.as_ref()?.lease.refusing(step.cost, self.table.now())
+        };
+        self.table.edit_boxed(id, refusing)?.map(|wait| refusal(step, wait))
+    }
+
+    pub(crate) fn refund(&self, id: Id, cost: u32, ticket: Ticket) {
+        self.table.edit_boxed(id, |entry| {
+            entry.prefetch.as_mut().map(|prefetch| prefetch.lease.refund(cost, ticket.mark))
+        });
+    }
+
+    #[inline]
+    fn prefetch<'a>(&self, entry: &'a mut Entry, now: u64) -> &'a mut Prefetch {
+        // A reload may have changed the number of shards; the old lease's tokens are given up.
+        entry.prefetch.take_if(|prefetch| prefetch.lease.shards() != self.shards);
+        entry.prefetch.get_or_insert_with(|| {
+            let lease = Lease::new(self.shards, fastrand::Rng::new(), now);
+            Box::new(Prefetch { lease, idle_at: 0, waiting: Vec::new() })
+        })
+    }
+
+    #[cold]
+    fn renew(self: &Arc<Self>, key: &Key, id: Id, whole: Pace, ask: Ask) {
+        let shard = (self.shards > 1).then_some(ask.shard);
+        let pace = shard.map_or(whole, |shard| whole.shard(shard, self.shards));
+        let step = Step::new(pace, Action::Lease(ask.life), ask.want);
+        let charge = Charge { space: self.space.clone(), key: key.clone(), shard, step };
+        let mirror = self.table.id(key, shard);
+        let mut renewal = Renewal { prefetcher: self.clone(), id, mirror, step, ask, answer: None };
+        self.asked.count(1);
+        match (self.store.charge(vec![charge]), runtime::Handle::try_current()) {
+            (Charging::Ready(mut answers), _) => {
+                renewal.answer = answers.pop().and_then(Result::ok)
+            }
+            (pending, Ok(runtime)) => drop(runtime.spawn(renewal.finish(pending))),
+            (_, Err(_)) => {}
+        }
+    }
+}
+
+/// After its own pause the node asks for a lease, which the store grants once a token is there.
+fn refusal(step: &Step, pause: u64) -> Reading {
+    Reading::refused(pause.max(step.pace.refill(step.cost)))
+}
+
+/// A renewal in flight. It ends when dropped, so that a runtime which shuts down leaves none open.
+struct Renewal {
+    prefetcher: Arc<Prefetcher>,
+    id: Id,
+    mirror: Id,
+    step: Step,
+    ask: Ask,
+    answer: Option<Answer>,
+}
+
+impl Renewal {
+    async fn finish(mut self, charging: Charging) {
+        self.answer = charging.only().await.ok();
+    }
+}
+
+impl Drop for Renewal {
+    fn drop(&mut self) {
+        let Prefetcher { table, granted, lapsed, shards, .. } = &*self.prefetcher;
+        if let Some(answer) = &self.answer {
+            mirror::record(table, self.mirror, &self.step, answer);
+            granted.count(answer.reading.granted.into());
+        }
+        let waiting = table.edit(self.id, &self.step.pace, |entry, now| {
+            let prefetch =
+                entry.prefetch.as_mut().filter(|prefetch| prefetch.lease.shards() == *shards)?;
+            lapsed.count(prefetch.lease.answered(self.ask, self.answer.map(|a| a.reading), now));
+            prefetch.idle_at = prefetch.lease.idle_at(now);
+            Some(std::mem::take(&mut prefetch.waiting))
+        });
+        // They wake here, outside the table's lock.
+        drop(waiting);
+    }
+}
