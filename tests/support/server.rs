@@ -1,0 +1,74 @@
+//! The `server` example as a real process.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader},
+    net::SocketAddr,
+    path::PathBuf,
+    process::{Command, Stdio},
+    sync::LazyLock,
+};
+
+use http::Request;
+use tempfile::TempDir;
+
+use super::{
+    http::{fetch, text},
+    process::{Process, example},
+};
+
+pub static BINARY: LazyLock<PathBuf> = LazyLock::new(|| example("server"));
+
+pub struct Server {
+    pub address: SocketAddr,
+    pub admin: SocketAddr,
+    pub process: Process,
+    /// The file that it watches.
+    pub rules: PathBuf,
+    folder: TempDir,
+}
+
+impl Server {
+    pub fn start(rules: &str, redis: Option<&str>) -> Self {
+        let folder = TempDir::new().unwrap();
+        let file = folder.path().join("rules.toml");
+        std::fs::write(&file, rules).unwrap();
+        let mut command = Command::new(&*BINARY);
+        command.args(["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0", "--rules"]).arg(&file);
+        command.args(redis.into_iter().flat_map(|url| ["--redis", url]));
+        let log = folder.path().join("log");
+        let mut process =
+            Process::spawn(command.stdout(Stdio::piped()).stderr(File::create(&log).unwrap()));
+        let mut lines = BufReader::new(process.0.stdout.take().unwrap()).lines();
+        let mut address = || {
+            let line =
+                lines.next().unwrap_or_else(|| panic!("{:?}", std::fs::read_to_string(&log)));
+            line.unwrap().rsplit(' ').next().unwrap().parse().unwrap()
+        };
+        Self { admin: address(), address: address(), process, rules: file, folder }
+    }
+
+    pub async fn status(&self, uri: &str) -> u16 {
+        fetch(self.address, Request::get(uri)).await.status().as_u16()
+    }
+
+    pub async fn metrics(&self) -> String {
+        text(fetch(self.admin, Request::get("/metrics")).await).await
+    }
+
+    /// The sum of the series whose lines contain all of `parts`.
+    pub async fn metric(&self, parts: &[&str]) -> f64 {
+        let metrics = self.metrics().await;
+        let wanted =
+            |line: &&str| !line.starts_with('#') && parts.iter().all(|part| line.contains(part));
+        metrics
+            .lines()
+            .filter(wanted)
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .sum()
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.folder.path().join("log")).unwrap()
+    }
+}
