@@ -71,7 +71,7 @@ impl Redis {
 
     /// One field of `INFO`.
     pub fn info(&self, field: &str) -> Option<String> {
-        let info: String = self.run(&["INFO", "everything"]);
+        let info: String = self.run(&["INFO", "all"]);
         info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).map(str::to_owned)
     }
 
@@ -131,8 +131,45 @@ impl Cluster {
     }
 
     pub fn url(&self) -> String {
-        let hosts: Vec<_> =
-            self.nodes.iter().map(|node| format!("127.0.0.1:{}", node.port)).collect();
-        format!("redis+cluster://{}", hosts.join(","))
+        format!("redis+cluster://{}", hosts(&self.nodes))
     }
+}
+
+/// A primary, its replica and three sentinels, which know it as `main`.
+pub struct Sentinels {
+    pub primary: Redis,
+    pub replica: Redis,
+    pub sentinels: Vec<Redis>,
+}
+
+impl Sentinels {
+    pub fn start() -> Self {
+        let primary = Redis::with_config("repl-diskless-sync-delay 0", &[]);
+        let replica = Redis::with_config(&format!("replicaof 127.0.0.1 {}", primary.port), &[]);
+        wait_for("the replica to sync", || {
+            replica.info("master_link_status").as_deref() == Some("up")
+        });
+        let config = format!(
+            "sentinel monitor main 127.0.0.1 {} 2\nsentinel down-after-milliseconds main 2000\n\
+             sentinel failover-timeout main 4000",
+            primary.port
+        );
+        let sentinels: Vec<_> =
+            (0..3).map(|_| Redis::with_config(&config, &["--sentinel"])).collect();
+        for sentinel in &sentinels {
+            wait_for("the sentinels to meet", || {
+                sentinel.info("master0").is_some_and(|seen| seen.contains("slaves=1,sentinels=3"))
+            });
+        }
+        Self { primary, replica, sentinels }
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis+sentinel://{}/main", hosts(&self.sentinels))
+    }
+}
+
+fn hosts(servers: &[Redis]) -> String {
+    let hosts: Vec<_> = servers.iter().map(|server| format!("127.0.0.1:{}", server.port)).collect();
+    hosts.join(",")
 }
