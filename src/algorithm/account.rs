@@ -42,8 +42,8 @@ pub(crate) trait Meter: Default {
         1.0
     }
 
-    /// Takes up to `want` tokens for use within `life`, and returns how many.
-    fn lease(&mut self, _pace: &Pace, _want: u32, _life: u64) -> u32 {
+    /// Takes up to `want` tokens, in whole `unit`s, for use within `life`, and returns how many.
+    fn lease(&mut self, _pace: &Pace, _want: u32, _unit: u32, _life: u64) -> u32 {
         0
     }
 
@@ -106,7 +106,7 @@ impl<M: Meter> Account<M> {
             }
             Action::Block(time) => self.blocked = time,
             Action::Lease(life) if self.blocked == 0 => {
-                reading.granted = self.meter.lease(pace, cost, life);
+                reading.granted = self.meter.lease(pace, cost, step.need, life);
             }
             Action::Lease(_) => reading.wait = self.blocked,
             Action::Report(ticket, failed) => {

@@ -78,14 +78,20 @@ impl Bucket {
         };
     }
 
+    /// The ticks after which the bucket counts as idle.
+    fn idle_after(&self) -> u64 {
+        self.debt.saturating_add(self.interval.saturating_mul(IDLE_INTERVALS))
+    }
+
     fn warm(&mut self, pace: &Pace, elapsed: u64, ticks: u64) {
         let before = self.chill.min(pace.warm_up);
         self.chill = if self.interval == 0 {
             pace.warm_up
-        } else if ticks > self.debt.saturating_add(pace.span.saturating_mul(IDLE_INTERVALS)) {
+        } else if ticks > self.idle_after() {
             before.saturating_add(elapsed).min(pace.warm_up)
         } else {
-            before.saturating_sub(ticks.min(self.debt.saturating_add(pace.span)) / TICKS_PER_NANO)
+            before
+                .saturating_sub(ticks.min(self.debt.saturating_add(self.interval)) / TICKS_PER_NANO)
         };
         self.drain(ticks, Self::interval(pace, self.chill));
         // The burst grows empty, or it would add to the rate while the bucket warms.
@@ -155,10 +161,9 @@ impl Meter for Bucket {
     }
 
     fn busy_for(&self, pace: &Pace, _now: u64) -> u64 {
-        let refill = self.debt.div_ceil(TICKS_PER_NANO);
         match pace.warm_up {
-            0 => refill,
-            warm_up => warm_up.max(refill + pace.refill(IDLE_INTERVALS as u32) + 1),
+            0 => self.debt.div_ceil(TICKS_PER_NANO),
+            warm_up => warm_up.max(self.idle_after() / TICKS_PER_NANO + 1),
         }
     }
 
@@ -175,10 +180,10 @@ impl Meter for Bucket {
     }
 
     /// Charges the tokens as if they were spent at the end of their life, the latest they can be.
-    fn lease(&mut self, pace: &Pace, want: u32, life: u64) -> u32 {
+    fn lease(&mut self, pace: &Pace, want: u32, unit: u32, life: u64) -> u32 {
         let start = self.debt.max(life * TICKS_PER_NANO);
         let there = self.capacity(pace).saturating_sub(start) / self.interval.max(1);
-        let granted = there.min(want.into()) as u32;
+        let granted = there.min(want.into()) as u32 / unit.max(1) * unit;
         if granted > 0 {
             self.debt = start;
             self.owe(granted);

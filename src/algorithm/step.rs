@@ -40,7 +40,8 @@ pub(crate) enum Action {
     Reset,
     /// Refuses the key for this many nanoseconds.
     Block(u64),
-    /// Takes up to the cost from a bucket, to be spent within this many nanoseconds.
+    /// Takes up to the cost from a bucket, in multiples of the need, to be spent within this many
+    /// nanoseconds.
     Lease(u64),
     /// Extends the ticket's slot. It is refused if the slot is lost.
     Renew(Ticket),

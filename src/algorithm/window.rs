@@ -46,7 +46,8 @@ impl Meter for Window {
     fn advance(&mut self, pace: &Pace, elapsed: u64, now: u64) {
         let (stamp, now, width) = ((now - elapsed) / 1_000, now / 1_000, pace.span / 1_000);
         if self.width != width {
-            self.end = self.end.min(end_of_window(pace, stamp));
+            let is_empty = self.count == 0 && self.last == 0;
+            self.end = if is_empty { 0 } else { self.end.min(end_of_window(pace, stamp)) };
         }
         if now >= self.end {
             let in_reach = pace.kind == Kind::Sliding && now < self.end + self.width.min(width);

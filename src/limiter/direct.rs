@@ -240,10 +240,11 @@ impl Limiter {
     }
 
     async fn amend(&self, key: Key, action: Action) -> Result<(), StoreError> {
-        match self.open(key, 0) {
-            Some(check) => apply(&check, action).await.map(drop),
-            None => Ok(()),
-        }
+        let Some(check) = self.open(key, 0) else { return Ok(()) };
+        let applied = apply(&check, action).await;
+        // This node's lease would go on admitting a blocked key, or refusing one that was reset.
+        check.limit.table.edit_boxed(check.id, |entry| entry.prefetch = None);
+        applied.map(drop)
     }
 }
 

@@ -73,7 +73,7 @@ local function run(index, step_at, times, instead)
     elseif action == BLOCK then
       blocked = first
     elseif action == LEASE then
-      granted = blocked == 0 and meter.lease(cost, first) or 0
+      granted = blocked == 0 and meter.lease(cost, need, first) or 0
     elseif not meter.renew(second) then
       granted = 0
     end

@@ -24,10 +24,10 @@ do
         before = min(before, warm_up)
         if old == 0 then
           c = warm_up
-        elseif ticks > a + span * 10 then
+        elseif ticks > a + old * 10 then
           c = min(before + elapsed, warm_up)
         else
-          c = max(before - floor(min(ticks, a + span) / 16), 0)
+          c = max(before - floor(min(ticks, a + old) / 16), 0)
         end
         if c > 0 then b = floor(span * 3 / (1 + 2 * (1 - c / warm_up))) end
       end
@@ -50,7 +50,7 @@ do
 
     finish = function()
       local busy = a / 16
-      if warm_up > 0 then busy = max(warm_up, busy + span) end
+      if warm_up > 0 then busy = max(warm_up, busy + b) end
       return busy, a, b, c
     end,
 
@@ -60,9 +60,10 @@ do
       if age < max(capacity, mark) and not ahead_of_others then a = max(a - b * cost, 0) end
     end,
 
-    lease = function(want, life)
+    lease = function(want, unit, life)
       local start = max(a, life * 16)
       local granted = min(floor(max(b * burst_at(c) - start, 0) / b), want)
+      granted = granted - granted % max(unit, 1)
       if granted > 0 then
         a = start
         owe(granted)

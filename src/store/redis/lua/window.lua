@@ -21,7 +21,7 @@ do
 
     advance = function(elapsed)
       local width = span / 1000
-      if b ~= width and a > 0 then a = min(a, end_of_window(now - elapsed / 1000)) end
+      if b ~= width then a = c + d == 0 and 0 or min(a, end_of_window(now - elapsed / 1000)) end
       if now >= a then
         d = (kind == 4 and now < a + min(b, width)) and c or 0
         a, c = end_of_window(now), 0
