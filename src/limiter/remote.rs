@@ -24,8 +24,8 @@ use crate::{
     telemetry::{self, Counter},
 };
 
-/// How many renewals a request waits for before it is checked exactly.
-const RENEWALS: u8 = 3;
+/// How many renewals a request waits for before it is checked exactly, besides one for each shard.
+const RENEWALS: u16 = 3;
 
 #[derive(Debug)]
 pub(super) struct Remote {
@@ -72,7 +72,7 @@ pub(super) struct Walk {
     tried: u16,
     /// Why the most telling of those did, if not for being empty.
     reason: Option<Reason>,
-    renewals: u8,
+    renewals: u16,
     /// Whether the mirror has let it go to the store.
     screened: bool,
     /// When a slot was asked for, from which its lease is counted.
@@ -121,8 +121,9 @@ impl Check<'_> {
 
     #[inline]
     pub(super) fn take_without_store(&mut self) -> Needs {
-        let prefetcher = self.remote().and_then(|remote| remote.prefetcher.as_ref());
-        if let Some(prefetcher) = prefetcher.filter(|_| self.walk.renewals <= RENEWALS) {
+        if let Some(&Remote { prefetcher: Some(ref prefetcher), shards, .. }) = self.remote()
+            && self.walk.renewals < RENEWALS + shards
+        {
             match prefetcher.spend(&self.key, self.id, &self.step, self.walk.renewals == 0) {
                 Leased::Decided(reading) => {
                     self.decide(reading, Paid::Lease);
@@ -132,7 +133,15 @@ impl Check<'_> {
                     self.walk.renewals += 1;
                     return Needs::Renewal(renewal);
                 }
-                Leased::Exact => self.walk.renewals = u8::MAX,
+                Leased::Unanswered(shard, others) => {
+                    (self.walk.shard, self.walk.tried) =
+                        ((shards > 1).then_some(shard), shards - 1);
+                    self.walk.reason = others.is_none().then_some(Reason::StoreUnavailable);
+                    self.reading = others.unwrap_or(Reading::refused(SECOND));
+                    self.fall_back();
+                    return Needs::Nothing;
+                }
+                Leased::Exact => self.walk.renewals = u16::MAX,
             }
         }
         if self.walk.shard.is_none() {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use tokio::{runtime, sync::oneshot};
 
 use super::{
-    Answer, Charge, Charging, Space, Store,
+    Answer, Charge, Charging, Space, Store, StoreError,
     local::{Entry, Id, Prefetch, Table},
     mirror,
 };
 use crate::{
     algorithm::{
         Action, Pace, Reading, Step, Ticket,
-        lease::{self, Ask, Lease, Spend},
+        lease::{self, Ask, Lease, Reply, Spend},
     },
     key::Key,
     telemetry::{self, Counter},
@@ -26,6 +26,8 @@ pub(crate) enum Leased {
     Decided(Reading),
     /// Try again when this is over.
     Renewal(oneshot::Receiver<()>),
+    /// The policy decides for this shard. The reading is the refusal of the others, if any is empty.
+    Unanswered(u16, Option<Reading>),
     Exact,
 }
 
@@ -83,7 +85,12 @@ impl Prefetcher {
                     ticket: Ticket { at: now, mark: lapses },
                     ..Reading::default()
                 }),
-                Spend::Refused(wait) => Leased::Decided(refusal(step, wait)),
+                Spend::Refused => {
+                    prefetch.lease.refusal(pace, cost, now).map_or(Leased::Exact, Leased::Decided)
+                }
+                Spend::Unanswered(shard) => {
+                    Leased::Unanswered(shard, prefetch.lease.refusal(pace, cost, now))
+                }
                 Spend::Await if prefetch.waiting.len() < MAX_WAITING => {
                     let (wake, woken) = oneshot::channel();
                     prefetch.waiting.push(wake);
@@ -91,7 +98,7 @@ impl Prefetcher {
                 }
                 Spend::Await | Spend::Exact => Leased::Exact,
             };
-            entry.throttled |= matches!(spend, Spend::Refused(_));
+            entry.throttled |= spend == Spend::Refused;
             (leased, ask)
         });
         if let Some(ask) = ask {
@@ -103,9 +110,9 @@ impl Prefetcher {
     /// The node's own refusal of `step`, if the key's quota is known to be used up.
     pub(crate) fn screen(&self, id: Id, step: &Step) -> Option<Reading> {
         let refusing = |entry: &mut Entry| {
-            entry.prefetch.as_ref()?.lease.refusing(step.cost, self.table.now())
+            entry.prefetch.as_ref()?.lease.screen(&step.pace, step.cost, self.table.now())
         };
-        self.table.edit_boxed(id, refusing)?.map(|wait| refusal(step, wait))
+        self.table.edit_boxed(id, refusing)?
     }
 
     pub(crate) fn refund(&self, id: Id, cost: u32, ticket: Ticket) {
@@ -128,24 +135,19 @@ impl Prefetcher {
     fn renew(self: &Arc<Self>, key: &Key, id: Id, whole: Pace, ask: Ask) {
         let shard = (self.shards > 1).then_some(ask.shard);
         let pace = shard.map_or(whole, |shard| whole.shard(shard, self.shards));
-        let step = Step::new(pace, Action::Lease(ask.life), ask.want);
+        let step = Step { need: ask.unit, ..Step::new(pace, Action::Lease(ask.life), ask.want) };
         let charge = Charge { space: self.space.clone(), key: key.clone(), shard, step };
         let mirror = self.table.id(key, shard);
         let mut renewal = Renewal { prefetcher: self.clone(), id, mirror, step, ask, answer: None };
         self.asked.count(1);
         match (self.store.charge(vec![charge]), runtime::Handle::try_current()) {
             (Charging::Ready(mut answers), _) => {
-                renewal.answer = answers.pop().and_then(Result::ok)
+                renewal.answer = Some(answers.pop().unwrap_or(Err(StoreError::Unavailable)));
             }
             (pending, Ok(runtime)) => drop(runtime.spawn(renewal.finish(pending))),
             (_, Err(_)) => {}
         }
     }
-}
-
-/// After its own pause the node asks for a lease, which the store grants once a token is there.
-fn refusal(step: &Step, pause: u64) -> Reading {
-    Reading::refused(pause.max(step.pace.refill(step.cost)))
 }
 
 /// A renewal in flight. It ends when dropped, so that a runtime which shuts down leaves none open.
@@ -155,26 +157,31 @@ struct Renewal {
     mirror: Id,
     step: Step,
     ask: Ask,
-    answer: Option<Answer>,
+    answer: Option<Result<Answer, StoreError>>,
 }
 
 impl Renewal {
     async fn finish(mut self, charging: Charging) {
-        self.answer = charging.only().await.ok();
+        self.answer = Some(charging.only().await);
     }
 }
 
 impl Drop for Renewal {
     fn drop(&mut self) {
         let Prefetcher { table, granted, lapsed, shards, .. } = &*self.prefetcher;
-        if let Some(answer) = &self.answer {
-            mirror::record(table, self.mirror, &self.step, answer);
-            granted.count(answer.reading.granted.into());
-        }
+        let reply = match &self.answer {
+            Some(Ok(answer)) => {
+                mirror::record(table, self.mirror, &self.step, answer);
+                granted.count(answer.reading.granted.into());
+                Reply::Answered(answer.reading)
+            }
+            Some(Err(_)) => Reply::Failed,
+            None => Reply::Abandoned,
+        };
         let waiting = table.edit(self.id, &self.step.pace, |entry, now| {
             let prefetch =
                 entry.prefetch.as_mut().filter(|prefetch| prefetch.lease.shards() == *shards)?;
-            lapsed.count(prefetch.lease.answered(self.ask, self.answer.map(|a| a.reading), now));
+            lapsed.count(prefetch.lease.answered(self.ask, reply, now));
             prefetch.idle_at = prefetch.lease.idle_at(now);
             Some(std::mem::take(&mut prefetch.waiting))
         });

@@ -1,0 +1,286 @@
+//! Prefetch: the tokens that one node holds for one key, and when it asks for more.
+//!
+//! The store is debited before a token is held here, and a token lapses one lease life after it was
+//! asked for. Those two facts are the bound; all else here is about wasting little and calling seldom.
+
+mod demand;
+mod shards;
+
+use self::{
+    demand::Demand,
+    shards::{Heard, Shards},
+};
+use super::{bucket::TICKS_PER_NANO, pace::Pace, step::Reading};
+use crate::clock::{MILLISECOND, SECOND};
+
+/// The share of a lease's life that its tokens should last.
+const LASTS: f64 = 0.4;
+/// After this many answers in a row came too late to be of use, the key is checked exactly.
+const LATE: u8 = 3;
+/// How often a store that is too slow for leases is tried again.
+const PROBE_EVERY: u64 = SECOND;
+
+/// How long a lease lives: 100 ms, or a tenth of the time to refill the burst.
+#[inline]
+pub(crate) fn life(pace: &Pace) -> u64 {
+    (pace.refill(pace.burst) / 10).min(100 * MILLISECOND)
+}
+
+/// What a request can do with the lease as it stands.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Spend {
+    /// It is paid for, from the batch that lapses at this time.
+    Paid(u64),
+    /// The quota is used up.
+    Refused,
+    /// More tokens are on their way.
+    Await,
+    /// No shard has tokens to give, and this one does not answer: the policy decides for it.
+    Unanswered(u16),
+    /// It has to be checked exactly.
+    Exact,
+}
+
+/// A lease to ask the store for.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Ask {
+    pub shard: u16,
+    pub want: u32,
+    /// The cost of one request. A part of one could not be spent, so the store grants none.
+    pub unit: u32,
+    pub life: u64,
+    pub at: u64,
+}
+
+/// How an [`Ask`] ended.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Reply {
+    Answered(Reading),
+    Failed,
+    /// There was no runtime to wait for the answer on.
+    Abandoned,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Batch {
+    tokens: u32,
+    lapses: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Lease {
+    /// The older batch, then the newer.
+    batches: [Batch; 2],
+    /// Renewal starts when no more than this is held.
+    low: u32,
+    asking: bool,
+    demand: Demand,
+    shards: Shards,
+    /// What the requests cost that wait for the renewal in flight.
+    queued: u64,
+    /// The part of that which the last renewal left unpaid.
+    backlog: u64,
+    /// The last two. The shorter counts, so that one hiccup changes nothing.
+    round_trips: [u64; 2],
+    late: u8,
+    probe_at: u64,
+    /// Tokens that lapsed since the last answer.
+    lapsed: u64,
+    /// What the store had left at the last answer, over all shards.
+    stored: u32,
+}
+
+impl Lease {
+    pub(crate) fn new(shards: u16, random: fastrand::Rng, now: u64) -> Self {
+        Self {
+            batches: Default::default(),
+            low: 0,
+            asking: false,
+            demand: Demand::new(now),
+            shards: Shards::new(shards, random),
+            queued: 0,
+            backlog: 0,
+            round_trips: [0; 2],
+            late: 0,
+            probe_at: 0,
+            lapsed: 0,
+            stored: 0,
+        }
+    }
+
+    /// Notes a new request and pays for it if it can. `fresh` is false when a request tries again.
+    #[inline]
+    pub(crate) fn spend(
+        &mut self,
+        pace: &Pace,
+        life: u64,
+        cost: u32,
+        fresh: bool,
+        now: u64,
+    ) -> (Spend, Option<Ask>) {
+        if fresh {
+            self.demand.note(cost, life, now);
+        }
+        self.drop_lapsed(now);
+        if self.held() < cost.max(1) {
+            return self.run_out(pace, life, cost, fresh, now);
+        }
+        let [older, newer] = &mut self.batches;
+        let lapses = if older.tokens > 0 { older.lapses } else { newer.lapses };
+        let first = older.tokens.min(cost);
+        older.tokens -= first;
+        newer.tokens -= cost - first;
+        let due = older.tokens == 0 && newer.tokens < self.low;
+        (Spend::Paid(lapses), if due { self.ask(pace, cost, life, now) } else { None })
+    }
+
+    /// The node's own refusal of `cost`, if it knows that the quota is used up.
+    #[inline]
+    pub(crate) fn screen(&self, pace: &Pace, cost: u32, now: u64) -> Option<Reading> {
+        let refuses = self.shards.all_resting(now) && self.shards.all_empty();
+        (refuses && self.held() < cost.max(1)).then(|| self.refusal(pace, cost, now))?
+    }
+
+    /// A refusal by the shards that are empty, if any is. Its wait is enough for one to refill `cost`.
+    #[inline]
+    pub(crate) fn refusal(&self, pace: &Pace, cost: u32, now: u64) -> Option<Reading> {
+        self.shards.refusal(pace, cost, now)
+    }
+
+    /// Takes back tokens that lapse at `lapses`. They may join a batch that ends sooner, never later.
+    pub(crate) fn refund(&mut self, cost: u32, lapses: u64) {
+        let [older, newer] = &mut self.batches;
+        let batch = if newer.lapses <= lapses { newer } else { older };
+        batch.lapses = if batch.tokens > 0 { batch.lapses.min(lapses) } else { lapses };
+        batch.tokens = batch.tokens.saturating_add(cost);
+    }
+
+    #[inline]
+    pub(crate) fn shards(&self) -> u16 {
+        self.shards.count()
+    }
+
+    /// What is thought to be left, here and in the store.
+    #[inline]
+    pub(crate) fn remaining(&self) -> u32 {
+        self.stored.saturating_add(self.held())
+    }
+
+    /// The time from which this lease can be forgotten. No shard rests for as long.
+    #[inline]
+    pub(crate) fn idle_at(&self, now: u64) -> u64 {
+        if self.asking { u64::MAX } else { now + SECOND }
+    }
+
+    /// Takes in the end of `ask`. Returns the tokens that have lapsed.
+    pub(crate) fn answered(&mut self, ask: Ask, reply: Reply, now: u64) -> u64 {
+        self.asking = false;
+        self.probe_at = now + PROBE_EVERY;
+        self.backlog = std::mem::take(&mut self.queued);
+        self.drop_lapsed(now);
+        match reply {
+            Reply::Answered(reading) => self.granted(ask, &reading, now),
+            Reply::Failed => self.shards.note(&ask, Heard::Nothing, now),
+            Reply::Abandoned => self.late = LATE,
+        }
+        if self.shards.all_resting(now) || self.shards.all_empty() {
+            self.backlog = 0;
+        }
+        std::mem::take(&mut self.lapsed)
+    }
+
+    fn granted(&mut self, ask: Ask, reading: &Reading, now: u64) {
+        if reading.granted > 0 {
+            // What is left of the two joins under the earlier end, which can only be safe.
+            let [older, newer] = self.batches;
+            let lapses = if older.tokens > 0 { older.lapses } else { newer.lapses };
+            self.batches = [
+                Batch { tokens: self.held(), lapses },
+                Batch { tokens: reading.granted, lapses: ask.at + ask.life },
+            ];
+            self.drop_lapsed(now);
+        }
+        self.backlog = self.backlog.saturating_sub(self.held().into());
+        let round_trip = now.saturating_sub(ask.at);
+        self.round_trips = [self.round_trips[1], round_trip];
+        self.late = if round_trip < ask.life * 3 / 4 { 0 } else { (self.late + 1).min(LATE) };
+        // Tokens that come while others are left must still be spent within their life.
+        let lead = (2 * self.round_trip()).clamp(ask.life / 10, ask.life / 4);
+        self.low = (self.demand.rate(ask.life, now) * lead as f64) as u32;
+
+        let short = reading.granted < ask.want && self.late < LATE;
+        self.shards.note(&ask, if short { Heard::Empty(reading) } else { Heard::Plenty }, now);
+        self.stored = reading.remaining.saturating_mul(self.shards().into());
+    }
+
+    #[inline]
+    fn run_out(
+        &mut self,
+        pace: &Pace,
+        life: u64,
+        cost: u32,
+        fresh: bool,
+        now: u64,
+    ) -> (Spend, Option<Ask>) {
+        let ask = self.ask(pace, cost, life, now);
+        let resting = self.shards.all_resting(now);
+        let spend = if self.late == LATE {
+            Spend::Exact
+        } else if self.shards.all_empty() && (resting || !fresh) {
+            Spend::Refused
+        } else if self.asking {
+            self.queued += u64::from(cost);
+            Spend::Await
+        } else if resting {
+            self.shards.pick_silent().map_or(Spend::Exact, Spend::Unanswered)
+        } else {
+            Spend::Exact
+        };
+        (spend, ask)
+    }
+
+    #[inline]
+    fn held(&self) -> u32 {
+        self.batches[0].tokens.saturating_add(self.batches[1].tokens)
+    }
+
+    fn round_trip(&self) -> u64 {
+        self.round_trips[0].min(self.round_trips[1])
+    }
+
+    #[inline]
+    fn drop_lapsed(&mut self, now: u64) {
+        for batch in &mut self.batches {
+            if now >= batch.lapses && batch.tokens > 0 {
+                self.lapsed += u64::from(std::mem::take(&mut batch.tokens));
+            }
+        }
+    }
+
+    #[inline]
+    fn ask(&mut self, pace: &Pace, cost: u32, life: u64, now: u64) -> Option<Ask> {
+        if self.asking || self.shards.all_resting(now) {
+            return None;
+        }
+        let unit = cost.max(1);
+        let want = self.want(pace, unit, life, now)?;
+        let shard = self.shards.next(now)?;
+        self.asking = true;
+        Some(Ask { shard, want, unit, life, at: now })
+    }
+
+    /// The size of the next lease, in whole requests. Fewer than two are not worth one.
+    fn want(&mut self, pace: &Pace, unit: u32, life: u64, now: u64) -> Option<u32> {
+        let backlog = std::mem::take(&mut self.backlog) as f64;
+        let lasts = (LASTS * life as f64).max(self.round_trip() as f64);
+        let demand = self.demand.rate(life, now) * lasts + backlog;
+        let refills = life * TICKS_PER_NANO / pace.span;
+        let most = refills.min((pace.burst / u32::from(self.shards())).into()) as u32;
+        match ((demand / f64::from(unit)).round() as u32).min(most / unit) {
+            0 | 1 => None,
+            // Its tokens will probably come too late again, so it takes the least.
+            _ if self.late == LATE => (now >= self.probe_at).then_some(2 * unit),
+            requests => Some(requests * unit),
+        }
+    }
+}

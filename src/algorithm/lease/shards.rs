@@ -1,0 +1,129 @@
+//! Which of a key's shards a node asks for its next lease, and which it leaves alone for a while.
+//!
+//! A key without `shards` has one.
+
+use super::Ask;
+use crate::algorithm::{Pace, Reading};
+
+/// What came of asking a shard.
+pub(super) enum Heard<'a> {
+    Plenty,
+    Empty(&'a Reading),
+    Nothing,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Open,
+    Empty,
+    /// One call failed. That may be a lost reply, so it is asked again without a rest.
+    Doubtful,
+    Silent,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Shard {
+    state: State,
+    rests_until: u64,
+    /// When an empty shard has its next token.
+    refills_at: u64,
+    blocked: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Shards {
+    all: Box<[Shard]>,
+    /// The shard that was asked last. Taking turns spreads one node's demand over all of them.
+    turn: u16,
+    /// No shard can be asked before this time.
+    quiet_until: u64,
+    all_empty: bool,
+    /// The empty shard that is the first to have a token to give again.
+    soonest: Option<Shard>,
+    random: fastrand::Rng,
+}
+
+impl Shards {
+    pub(super) fn new(count: u16, mut random: fastrand::Rng) -> Self {
+        Self {
+            all: vec![Shard::default(); count.into()].into(),
+            turn: random.u16(..count),
+            quiet_until: 0,
+            all_empty: false,
+            soonest: None,
+            random,
+        }
+    }
+
+    #[inline]
+    pub(super) fn count(&self) -> u16 {
+        self.all.len() as u16
+    }
+
+    #[inline]
+    pub(super) fn all_resting(&self, now: u64) -> bool {
+        now < self.quiet_until
+    }
+
+    /// Whether, as of the last answer, each had lately given less than it was asked for.
+    #[inline]
+    pub(super) fn all_empty(&self) -> bool {
+        self.all_empty
+    }
+
+    /// The next in turn that is not resting.
+    pub(super) fn next(&mut self, now: u64) -> Option<u16> {
+        self.advance(|shard| shard.rests_until <= now)
+    }
+
+    /// The next in turn that does not answer.
+    pub(super) fn pick_silent(&mut self) -> Option<u16> {
+        self.advance(|shard| shard.state == State::Silent)
+    }
+
+    #[inline]
+    pub(super) fn refusal(&self, pace: &Pace, cost: u32, now: u64) -> Option<Reading> {
+        let Shard { rests_until, refills_at, blocked, .. } = self.soonest?;
+        let rest_of_cost = pace.refill(cost.saturating_sub(1)).saturating_mul(self.count().into());
+        let ready = rests_until.max(refills_at.saturating_add(rest_of_cost));
+        Some(Reading { blocked, ..Reading::refused(ready.saturating_sub(now).max(1)) })
+    }
+
+    pub(super) fn note(&mut self, ask: &Ask, heard: Heard<'_>, now: u64) {
+        // Each shard rests for as many turns as there are shards, which holds the calls to the same
+        // rate, but never for so long that it would fill up.
+        let lives = (f64::from(self.count()) * (0.3 + 0.2 * self.random.f64())).min(7.0);
+        let resting =
+            Shard { rests_until: now + (lives * ask.life as f64) as u64, ..Shard::default() };
+        let shard = &mut self.all[usize::from(ask.shard)];
+        *shard = match (heard, shard.state) {
+            (Heard::Plenty, _) => Shard::default(),
+            (Heard::Empty(&Reading { next, blocked, .. }), _) => Shard {
+                state: State::Empty,
+                refills_at: now.saturating_add(next),
+                blocked,
+                ..resting
+            },
+            (Heard::Nothing, State::Open | State::Empty) => {
+                Shard { state: State::Doubtful, ..Shard::default() }
+            }
+            (Heard::Nothing, _) => Shard { state: State::Silent, ..resting },
+        };
+        self.quiet_until = self.all.iter().map(|shard| shard.rests_until).min().unwrap_or(0);
+        let empty = self
+            .all
+            .iter()
+            .filter(|shard| shard.state == State::Empty && now < shard.rests_until + 3 * ask.life);
+        self.all_empty = empty.clone().count() == self.all.len();
+        self.soonest = empty.min_by_key(|shard| shard.rests_until.max(shard.refills_at)).copied();
+    }
+
+    fn advance(&mut self, wanted: impl Fn(&Shard) -> bool) -> Option<u16> {
+        let count = self.count();
+        self.turn = (1..=count)
+            .map(|step| (self.turn + step) % count)
+            .find(|&shard| wanted(&self.all[usize::from(shard)]))?;
+        Some(self.turn)
+    }
+}
