@@ -86,9 +86,28 @@ impl RedisStoreBuilder {
         if settings.max_queue == 0 {
             return Err(Error::setting("max_queue", "it must be at least 1"));
         }
+        #[cfg(feature = "redis-tls")]
+        check_certificates(&settings)?;
         settings
             .client(settings.data.clone())
             .map_err(|error| Error::setting("certificate", error))?;
         Ok(RedisStore(Fleet::new(settings)))
     }
+}
+
+/// The client would ignore these mistakes: it would send plain text, or trust nobody.
+#[cfg(feature = "redis-tls")]
+fn check_certificates(settings: &Settings) -> Result<(), Error> {
+    use rustls::pki_types::{CertificateDer, pem::PemObject};
+
+    let redis::TlsCertificates { client_tls, root_cert } = &settings.certificates;
+    for pem in root_cert.iter().chain(client_tls.iter().map(|client| &client.client_cert)) {
+        if !matches!(settings.data.addr(), redis::ConnectionAddr::TcpTls { .. }) {
+            return Err(Error::setting("certificate", "it needs a URL that starts with rediss"));
+        }
+        if CertificateDer::from_pem_slice(pem).is_err() {
+            return Err(Error::setting("certificate", "it must be the contents of a PEM file"));
+        }
+    }
+    Ok(())
 }

@@ -28,6 +28,8 @@ pub(super) enum Fault {
     Timeout(Duration),
     #[error("cannot connect: {0}")]
     Connect(RedisError),
+    #[error("the server refused the connection's set-up: {0}")]
+    Login(String),
     /// The call may have run.
     #[error("the connection was lost: {0}")]
     Dropped(RedisError),
@@ -35,6 +37,8 @@ pub(super) enum Fault {
     Reply(String),
     #[error("the server is part of a cluster, so use a redis+cluster:// URL")]
     Redirect,
+    #[error("the key holds another type (WRONGTYPE)")]
+    Foreign,
 }
 
 impl Fault {
@@ -43,22 +47,39 @@ impl Fault {
     pub(super) fn kind(&self) -> usize {
         match self {
             Self::Timeout(_) => 0,
-            Self::Connect(_) => 1,
+            Self::Connect(_) | Self::Login(_) => 1,
             Self::Dropped(_) => 2,
-            Self::Reply(_) | Self::Redirect => 3,
+            Self::Reply(_) | Self::Redirect | Self::Foreign => 3,
         }
     }
 
-    /// An error that Redis sent, with the fix where there is a usual one.
+    /// An error that Redis sent.
     pub(super) fn reply(error: &RedisError) -> Self {
-        let fix = match error.code() {
-            Some("MOVED" | "ASK" | "TRYAGAIN" | "CROSSSLOT") => return Self::Redirect,
-            Some("NOAUTH") => "; put the password in the URL",
-            Some("OOM") => "; raise Redis's maxmemory",
-            _ => "",
-        };
-        Self::Reply(format!("{error}{fix}"))
+        match error.code() {
+            Some("MOVED" | "ASK" | "TRYAGAIN" | "CROSSSLOT") => Self::Redirect,
+            // Before Redis 7, a script's error has the code ERR.
+            _ if error.to_string().contains("WRONGTYPE") => Self::Foreign,
+            _ => Self::Reply(explain(error)),
+        }
     }
+
+    fn connect(error: RedisError) -> Self {
+        if error.is_io_error() { Self::Connect(error) } else { Self::Login(explain(&error)) }
+    }
+}
+
+/// The error's text, with the fix where there is a usual one.
+fn explain(error: &RedisError) -> String {
+    let text = error.to_string();
+    // Redis quotes the arguments of a command that it does not know, and HELLO's hold the password.
+    let text = text.split(", with args").next().unwrap_or_default();
+    let fix = match error.code() {
+        Some("NOAUTH") => "; put the password in the URL",
+        Some("OOM") => "; raise Redis's maxmemory",
+        Some("READONLY") => "; give the primary's address, or use a redis+sentinel:// URL",
+        _ => "",
+    };
+    format!("{text}{fix}")
 }
 
 impl From<RedisError> for Fault {
@@ -67,16 +88,15 @@ impl From<RedisError> for Fault {
     }
 }
 
-/// Runs `future` for at most `deadline`. If this process was too busy to read a reply that came in
-/// time, the reply still wins.
+/// Runs `future` for `deadline`, without blaming Redis for time in which this process stood still.
+///
+/// The deadline is waited out in slices, so a stall of any length uses up only one, and a call that it
+/// kept from being written still has the others.
 pub(super) async fn within<F: Future>(deadline: Duration, future: F) -> Result<F::Output, Fault> {
     let mut future = pin!(future);
-    if let Ok(output) = timeout(deadline, &mut future).await {
-        return Ok(output);
-    }
-    // A reply passes through the socket's task and the queue's before it gets here.
-    for _ in 0..3 {
-        if let Ok(output) = timeout(Duration::from_micros(1), &mut future).await {
+    // A reply that came during the last slice passes through the socket's task and the queue's.
+    for wait in [deadline / 4; 4].into_iter().chain([Duration::from_micros(1); 3]) {
+        if let Ok(output) = timeout(wait, &mut future).await {
             return Ok(output);
         }
     }
@@ -121,15 +141,16 @@ impl Connection {
         let closed = Arc::new(AtomicBool::new(false));
         let flag = closed.clone();
         let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(settings.deadline.max(CONNECT)))
+            .set_connection_timeout(None)
             .set_response_timeout(None)
             .set_push_sender(move |push: PushInfo| {
                 flag.fetch_or(push.kind == PushKind::Disconnection, Relaxed);
                 Ok::<_, ()>(())
             });
-        let client = settings.client(self.info.clone()).map_err(Fault::Connect)?;
-        let redis = client.get_multiplexed_async_connection_with_config(&config).await;
-        let open = Open { redis: redis.map_err(Fault::Connect)?, closed };
+        let client = settings.client(self.info.clone()).map_err(Fault::connect)?;
+        let redis = client.get_multiplexed_async_connection_with_config(&config);
+        let redis = within(settings.deadline.max(CONNECT), redis).await?;
+        let open = Open { redis: redis.map_err(Fault::connect)?, closed };
         Ok(self.open.lock().insert(open).clone())
     }
 
@@ -143,7 +164,7 @@ impl Connection {
         let mut open = self.open(settings).await?;
         let reply = within(deadline, command.query_async(&mut open.redis)).await;
         reply.and_then(|reply| Ok(reply?)).inspect_err(|fault| {
-            if !matches!(fault, Fault::Redirect) {
+            if !matches!(fault, Fault::Redirect | Fault::Foreign) {
                 open.discard();
             }
         })

@@ -2,11 +2,8 @@
 
 use std::{
     collections::HashMap,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
-    },
-    time::Duration,
+    sync::{Arc, Weak, atomic::AtomicU32},
+    time::{Duration, Instant},
 };
 
 use arc_swap::ArcSwap;
@@ -16,9 +13,11 @@ use redis::ConnectionInfo;
 use tokio::{runtime, sync::Notify, task::JoinSet, time};
 
 use super::{
-    connection::{Connection, Fault},
+    connection::Connection,
     discovery::{self, Route},
     health::Health,
+    heartbeat::{HEARTBEAT, PROBE, beat},
+    home::Home,
     job::Job,
     layout,
     link::{Detour, LANES, Link},
@@ -26,10 +25,11 @@ use super::{
 };
 use crate::store::StoreError;
 
-const HEARTBEAT: Duration = Duration::from_secs(1);
-/// How often a server that is down is probed, and how often the layout is read while one is.
-const PROBE: Duration = Duration::from_millis(250);
-const MAX_DETOURS: u8 = 8;
+const MAX_DETOURS: u8 = 24;
+/// The pause before a job whose keys lie on both sides of a slot's move is tried again.
+const TRY_AGAIN: Duration = Duration::from_millis(10);
+/// How long a working server that has no slots is kept, for the calls that were redirected to it.
+const LINGER: Duration = Duration::from_secs(5);
 
 /// The last slot of each range, in order, and its server.
 type Routes = Vec<(u16, Arc<Link>)>;
@@ -37,31 +37,29 @@ type Routes = Vec<(u16, Arc<Link>)>;
 pub(super) struct Fleet {
     pub settings: Arc<Settings>,
     pub nodes: AtomicU32,
-    node: String,
+    pub node: String,
+    pub home: Arc<Home>,
     routes: ArcSwap<Routes>,
     /// Jobs that came before the servers were known.
     early: Mutex<Vec<Job>>,
     /// Whether the sentinels or the cluster's seeds answer, while no server is known.
     seeds: Health,
     running: Mutex<Running>,
-    started: Arc<AtomicBool>,
     stale: Arc<Notify>,
 }
 
 /// Tasks end when this is dropped, and hold the fleet only while they work.
 #[derive(Default)]
 struct Running {
-    links: HashMap<String, (Arc<Link>, JoinSet<()>)>,
+    servers: HashMap<String, Server>,
     finder: JoinSet<()>,
 }
 
-/// Says that a runtime has ended our tasks, so that the next charge starts them on another.
-struct Started(Arc<AtomicBool>);
-
-impl Drop for Started {
-    fn drop(&mut self) {
-        self.0.store(false, Relaxed);
-    }
+struct Server {
+    link: Arc<Link>,
+    /// When the layout or a redirect last named it.
+    named: Instant,
+    _task: JoinSet<()>,
 }
 
 impl Fleet {
@@ -75,7 +73,7 @@ impl Fleet {
             routes: ArcSwap::default(),
             early: Mutex::default(),
             running: Mutex::default(),
-            started: Arc::default(),
+            home: Arc::default(),
             stale: Arc::default(),
         });
         fleet.start();
@@ -85,7 +83,7 @@ impl Fleet {
     /// Starts the tasks if they are not running. False if there is no runtime for them.
     #[inline]
     pub(super) fn start(self: &Arc<Self>) -> bool {
-        self.started.load(Relaxed) || self.restart()
+        self.home.is_settled() || self.restart()
     }
 
     #[cold]
@@ -94,16 +92,28 @@ impl Fleet {
             return false;
         }
         let mut running = self.running.lock();
-        if !self.started.swap(true, Relaxed) {
+        if let Some(stay) = self.home.settle() {
             *running = Running::default();
             self.routes.store(Arc::default());
-            running.finder.spawn(find(Arc::downgrade(self), Started(self.started.clone())));
+            running.finder.spawn(stay.pulse());
+            running.finder.spawn(find(Arc::downgrade(self)));
         }
         true
     }
 
     pub(super) fn link(&self, slot: u16) -> Option<Arc<Link>> {
         route(&self.routes.load(), slot).cloned()
+    }
+
+    /// A hash tag whose keys `link` serves, if it serves any.
+    pub(super) fn tag_on(&self, link: &Arc<Link>) -> Option<String> {
+        // The lock waits for the routes that a new link was made for.
+        drop(self.running.lock());
+        let routes = self.routes.load_full();
+        routes.iter().find(|(_, owner)| Arc::ptr_eq(owner, link))?;
+        layout::tag_where(|slot| {
+            route(&routes, slot as u16).is_some_and(|owner| Arc::ptr_eq(owner, link))
+        })
     }
 
     pub(super) fn send(&self, job: Job) {
@@ -120,13 +130,14 @@ impl Fleet {
     }
 
     fn link_to(self: &Arc<Self>, running: &mut Running, info: ConnectionInfo) -> Arc<Link> {
-        let entry = running.links.entry(info.addr().to_string()).or_insert_with(|| {
+        let server = running.servers.entry(info.addr().to_string()).or_insert_with(|| {
             let link = Arc::new(Link::new(info, self.settings.clone()));
             let mut task = JoinSet::new();
             task.spawn(serve(Arc::downgrade(self), link.clone()));
-            (link, task)
+            Server { link, named: Instant::now(), _task: task }
         });
-        entry.0.clone()
+        server.named = Instant::now();
+        server.link.clone()
     }
 
     /// Puts `found` in force. What was queued for a server that has lost its place goes to the new one.
@@ -137,13 +148,16 @@ impl Fleet {
             .map(|(last, info)| (last, self.link_to(&mut running, info)))
             .collect();
         let mut unsent = Vec::new();
-        running.links.retain(|_, (link, _)| {
-            let in_use = routes.iter().any(|(_, used)| Arc::ptr_eq(used, link));
-            if !in_use {
-                link.health.retire();
-                unsent.extend(link.drain());
+        running.servers.retain(|_, Server { link, named, .. }| {
+            if routes.iter().any(|(_, used)| Arc::ptr_eq(used, link)) {
+                return true;
             }
-            in_use
+            let stays = !link.health.is_down() && named.elapsed() < LINGER;
+            if !stays {
+                link.health.retire();
+            }
+            unsent.extend(link.drain());
+            stays
         });
         self.routes.store(Arc::new(routes));
         drop(running);
@@ -152,7 +166,7 @@ impl Fleet {
     }
 
     /// Sends jobs on to where a cluster says they belong. They have not run, so none is charged twice.
-    fn detour(self: &Arc<Self>, from: &Link, Detour { jobs, error }: Detour) {
+    fn detour(self: &Arc<Self>, from: &Link, Detour { mut jobs, error }: Detour) {
         let target = error.redirect_node().and_then(|(address, _)| address.rsplit_once(':'));
         let target = target.and_then(|(host, port)| {
             let info = discovery::named_by(
@@ -167,15 +181,27 @@ impl Fleet {
             self.stale.notify_one();
         }
         let asking = error.code() == Some("ASK");
-        for mut job in jobs {
-            job.detours += 1;
-            job.asking = asking;
+        // Jobs that went together may each succeed alone; one that was alone has to wait for the move.
+        let pause = error.code() == Some("TRYAGAIN") && jobs.len() == 1;
+        // A job that is dropped reads as "unavailable".
+        jobs.retain_mut(|job| {
+            (job.detours, job.asking) = (job.detours + 1, asking);
+            job.detours <= MAX_DETOURS
+        });
+        for job in jobs {
             match &target {
-                _ if job.detours > MAX_DETOURS => job.fail(StoreError::Unavailable),
                 Some(link) => link.push(job),
+                None if pause => _ = tokio::spawn(send_later(Arc::downgrade(self), job)),
                 None => self.send(job),
             }
         }
+    }
+}
+
+async fn send_later(fleet: Weak<Fleet>, job: Job) {
+    time::sleep(TRY_AGAIN).await;
+    if let Some(fleet) = fleet.upgrade() {
+        fleet.send(job);
     }
 }
 
@@ -185,7 +211,7 @@ fn route(routes: &Routes, slot: u16) -> Option<&Arc<Link>> {
 }
 
 /// Keeps the routes true. Nothing tells a client of a failover, so it asks.
-async fn find(fleet: Weak<Fleet>, _started: Started) {
+async fn find(fleet: Weak<Fleet>) {
     let Some((settings, stale)) = fleet.upgrade().map(|f| (f.settings.clone(), f.stale.clone()))
     else {
         return;
@@ -211,6 +237,10 @@ async fn find(fleet: Weak<Fleet>, _started: Started) {
         let routes = fleet.routes.load_full();
         let troubled = routes.is_empty() || routes.iter().any(|(_, link)| link.health.is_down());
         drop((fleet, routes));
+        if troubled {
+            // The source may be cut off from the others, and would name a lost server for ever.
+            sources.rotate_left(1);
+        }
         match settings.mode {
             Mode::Server => std::future::pending().await,
             Mode::Cluster if !troubled => _ = time::timeout(HEARTBEAT, stale.notified()).await,
@@ -227,51 +257,4 @@ async fn serve(fleet: Weak<Fleet>, link: Arc<Link>) {
         }
     };
     join(join_all((0..LANES).map(|_| Box::pin(link.lane(&detour)))), beat(&fleet, &link)).await;
-}
-
-/// Counts the fleet's nodes each second. While the breaker is open, the same call is its probe.
-async fn beat(fleet: &Weak<Fleet>, link: &Arc<Link>) {
-    let mut beats = 0u64;
-    loop {
-        let Some(strong) = fleet.upgrade() else { return };
-        let (settings, node) = (strong.settings.clone(), strong.node.clone());
-        // The lock waits for the routes that this link was made for.
-        drop(strong.running.lock());
-        let routes = strong.routes.load_full();
-        drop(strong);
-        let serves =
-            |slot: usize| route(&routes, slot as u16).is_some_and(|owner| Arc::ptr_eq(owner, link));
-        let in_use = routes.iter().any(|(_, owner)| Arc::ptr_eq(owner, link));
-        if let Some(tag) = in_use.then(|| layout::tag_where(serves)).flatten() {
-            let mut command = redis::cmd("EVAL");
-            command
-                .arg(include_str!("lua/nodes.lua"))
-                .arg(1)
-                .arg(layout::nodes(&settings.prefix, &tag))
-                .arg(node);
-            let was_down = link.health.is_down();
-            match link.connection.query::<u32>(&settings, &command, settings.deadline).await {
-                Ok(nodes) => {
-                    // A call that failed since this one was sent is the later news.
-                    if was_down || !link.health.is_down() {
-                        link.health.succeeded();
-                    }
-                    beats = if was_down { 0 } else { beats + 1 };
-                    let Some(fleet) = fleet.upgrade() else { return };
-                    // The others may not have beaten yet on a server that has just come back.
-                    match beats {
-                        0..3 => _ = fleet.nodes.fetch_max(nodes, Relaxed),
-                        _ => fleet.nodes.store(nodes, Relaxed),
-                    }
-                }
-                // The server answers; only this key's slot is on the move.
-                Err(Fault::Redirect) if settings.is_cluster() => link.health.succeeded(),
-                Err(fault) => link.health.failed(&fault),
-            }
-        }
-        match link.health.is_down() {
-            true => time::sleep(PROBE).await,
-            false => _ = time::timeout(HEARTBEAT, link.health.tripped.notified()).await,
-        }
-    }
 }

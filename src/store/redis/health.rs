@@ -14,13 +14,17 @@ use tokio::sync::Notify;
 use super::connection::Fault;
 use crate::telemetry::{self, Counter, Gauge, Histogram};
 
-/// A server that comes and goes, as with a missing ACL right, logs the same fault once in this time.
+/// A server that comes and goes is logged as lost at most `LOSSES` times in `QUIET`.
 const QUIET: Duration = Duration::from_secs(30);
+const LOSSES: u8 = 5;
 
 #[derive(Debug)]
 pub(super) struct Health {
     server: Arc<str>,
     down: AtomicBool,
+    /// Whether the server last refused a charge. A probe needs fewer rights than a charge, so only a
+    /// charge that it takes shows that it is back.
+    doubted: AtomicBool,
     /// Rings when the breaker opens, so that probing starts at once.
     pub tripped: Notify,
     logged: Mutex<Logged>,
@@ -33,8 +37,10 @@ pub(super) struct Health {
 
 #[derive(Debug, Default)]
 struct Logged {
-    reply: Option<(String, Instant)>,
-    lost: bool,
+    /// Whether the loss that was last logged was a refusal, until the server is said to be back.
+    lost: Option<bool>,
+    /// When the first of the latest losses was logged, and how many have been.
+    losses: Option<(Instant, u8)>,
     foreign: Option<Instant>,
 }
 
@@ -45,6 +51,7 @@ impl Health {
             |kind: &str| Counter::new(telemetry::STORE_ERRORS, &[label, ("kind", &kind.into())]);
         Self {
             down: false.into(),
+            doubted: false.into(),
             tripped: Notify::new(),
             logged: Mutex::default(),
             latency: Histogram::new(telemetry::STORE_LATENCY, &[label]),
@@ -64,24 +71,26 @@ impl Health {
     /// Counts a fault. A lost connection alone does not open the breaker: a new one may work at once.
     pub(super) fn failed(&self, fault: &Fault) {
         self.errors[fault.kind()].count(1);
-        if matches!(fault, Fault::Dropped(_)) || self.down.swap(true, Relaxed) {
+        if matches!(fault, Fault::Dropped(_)) {
             return;
         }
-        self.breaker.set(1.0);
-        self.tripped.notify_one();
-        let mut logged = self.logged.lock();
-        if let Fault::Reply(_) | Fault::Redirect = fault {
-            let reply = fault.to_string();
-            if logged
-                .reply
-                .as_ref()
-                .is_some_and(|(last, at)| *last == reply && at.elapsed() < QUIET)
-            {
-                return;
-            }
-            logged.reply = Some((reply, Instant::now()));
+        if !self.down.swap(true, Relaxed) {
+            self.breaker.set(1.0);
+            self.tripped.notify_one();
         }
-        logged.lost = true;
+        let mut logged = self.logged.lock();
+        // A server that refuses us after it was merely away is news: it needs an operator.
+        let refuses = !matches!(fault, Fault::Timeout(_) | Fault::Connect(_));
+        if logged.lost.is_some_and(|refused| refused || !refuses) {
+            return;
+        }
+        logged.losses.take_if(|(since, _)| since.elapsed() >= QUIET);
+        let (_, losses) = logged.losses.get_or_insert((Instant::now(), 0));
+        if *losses == LOSSES {
+            return;
+        }
+        *losses += 1;
+        logged.lost = Some(refuses);
         tracing::error!(
             server = &*self.server,
             cause = %fault,
@@ -89,6 +98,25 @@ impl Health {
         );
     }
 
+    /// Redis answered a charge with an error.
+    pub(super) fn doubt(&self) {
+        self.doubted.store(true, Relaxed);
+    }
+
+    pub(super) fn is_doubted(&self) -> bool {
+        self.doubted.load(Relaxed)
+    }
+
+    /// Redis decided a batch.
+    #[inline]
+    pub(super) fn decided(&self) {
+        if self.is_doubted() && !self.is_down() {
+            self.doubted.store(false, Relaxed);
+            self.say_back();
+        }
+    }
+
+    /// Redis answered a probe.
     pub(super) fn succeeded(&self) {
         self.breaker.set(0.0);
         // A series that starts at zero lets an alert see its first rise.
@@ -96,7 +124,13 @@ impl Health {
             .iter()
             .chain([&self.queue_full, &self.foreign])
             .for_each(|errors| errors.count(0));
-        if self.down.swap(false, Relaxed) && std::mem::take(&mut self.logged.lock().lost) {
+        if self.down.swap(false, Relaxed) && !self.is_doubted() {
+            self.say_back();
+        }
+    }
+
+    fn say_back(&self) {
+        if self.logged.lock().lost.take().is_some() {
             tracing::info!(server = &*self.server, "Redis is back");
         }
     }
@@ -105,6 +139,9 @@ impl Health {
     pub(super) fn retire(&self) {
         self.down.store(true, Relaxed);
         self.breaker.set(0.0);
+        if self.logged.lock().lost.take().is_some() {
+            tracing::info!(replaced = &*self.server, "Redis is back on another server");
+        }
     }
 
     pub(super) fn queue_is_full(&self) {

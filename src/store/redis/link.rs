@@ -159,7 +159,7 @@ impl Link {
         mut calls: Vec<Call>,
         detour: impl Fn(Detour),
     ) -> Result<(), Fault> {
-        let mut fault = None;
+        let (mut fault, mut decided) = (None, false);
         for with_source in [false, true] {
             if calls.is_empty() {
                 break;
@@ -169,7 +169,7 @@ impl Link {
                 match reply.extract_error() {
                     Ok(Value::BulkString(reply)) if call.fits(&reply) => {
                         match call.answer(&reply) {
-                            0 => {}
+                            0 => decided = true,
                             foreign => self.health.found_foreign_values(foreign),
                         }
                     }
@@ -183,6 +183,11 @@ impl Link {
                     },
                 }
             }
+        }
+        match fault {
+            Some(_) => self.health.doubt(),
+            None if decided => self.health.decided(),
+            None => {}
         }
         fault.map_or(Ok(()), Err)
     }

@@ -8,6 +8,8 @@ mod connection;
 mod discovery;
 mod fleet;
 mod health;
+mod heartbeat;
+mod home;
 mod job;
 mod layout;
 mod link;
@@ -38,7 +40,8 @@ use crate::error::Error;
 /// Write `rediss` for TLS, with the `redis-tls` feature. Sentinels that have a login of their own take
 /// `?sentinel_username=..&sentinel_password=..`.
 ///
-/// Its tasks run on the Tokio runtime that it is opened or first used in, and end with its last clone.
+/// Its tasks run on the Tokio runtime that it is opened or first used in, move to the caller's if that
+/// one stops, and end with its last clone.
 ///
 /// ```
 /// use tower_quota::{Quota, RateLimitLayer, RedisStore, Rule};
@@ -102,6 +105,7 @@ impl RedisStore {
         match link.side.query(&self.0.settings, &command, patience).await {
             Ok(value) => Some(Ok(value)),
             Err(connection::Fault::Reply(reply)) => Some(Err(reply)),
+            Err(fault @ connection::Fault::Foreign) => Some(Err(fault.to_string())),
             Err(_) => None,
         }
     }
@@ -128,13 +132,11 @@ impl Store for RedisStore {
             Err(oneshot::error::TryRecvError::Closed) => return Charging::Ready(unavailable()),
             Err(oneshot::error::TryRecvError::Empty) => {}
         }
-        let deadline = self.0.settings.deadline;
+        let (deadline, home) = (self.0.settings.deadline, self.0.home.clone());
         Charging::Pending(Box::pin(async move {
-            connection::within(deadline, answered)
-                .await
-                .ok()
-                .and_then(Result::ok)
-                .unwrap_or_else(unavailable)
+            let answers = connection::within(deadline, answered).await;
+            let answers = answers.inspect_err(|_| home.leave_if_idle());
+            answers.ok().and_then(Result::ok).unwrap_or_else(unavailable)
         }))
     }
 

@@ -40,11 +40,13 @@ fn needs(on: bool, feature: &str) -> Result<(), Error> {
     on.then_some(()).ok_or_else(|| bad(format_args!("turn on tower-quota's `{feature}` feature")))
 }
 
+fn malformed() -> Error {
+    bad("it must look like redis://[[user]:password@]host[:port][/database], with any `@`, `/`, \
+         `#` or `?` in the password percent-encoded")
+}
+
 fn info(url: &str) -> Result<ConnectionInfo, Error> {
-    let info = url.into_connection_info().map_err(|_| {
-        bad("it must look like redis://[[user]:password@]host[:port][/database], with any `@`, `/`, \
-             `#` or `?` in the password percent-encoded")
-    })?;
+    let info = url.into_connection_info().map_err(|_| malformed())?;
     // RESP3 is what makes the client tell us of a closed connection before we write to it.
     let redis =
         info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3).set_skip_set_lib_name();
@@ -56,6 +58,12 @@ impl Settings {
         let url = url.trim();
         let (scheme, rest) =
             url.split_once("://").ok_or_else(|| bad("it must start with redis://"))?;
+        // Part of such a password would be read as the host, which is logged.
+        let after_host = rest.split_once(['/', '?', '#']).map_or("", |(_, after)| after);
+        if after_host.contains('@') && !scheme.ends_with("unix") {
+            return Err(malformed());
+        }
+        let scheme = &scheme.to_ascii_lowercase();
         needs(!scheme.starts_with("rediss") || cfg!(feature = "redis-tls"), "redis-tls")?;
         let (mode, seeds, data) = match scheme.split_once('+') {
             Some((scheme, mode @ ("cluster" | "sentinel"))) => {
