@@ -1,0 +1,251 @@
+//! URLs, logins, rights and TLS, right and wrong.
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use tempfile::TempDir;
+use tokio::time::sleep;
+use tower_quota::{Limiter, Quota, Reason, RedisStore};
+
+use crate::{
+    common::*,
+    proxy::Proxy,
+    support::{
+        eventually,
+        logs::Logs,
+        process::free_port,
+        redis::{Cluster, Redis, Sentinels},
+    },
+};
+
+fn limiter(store: &RedisStore) -> Limiter {
+    strict("api", Quota::per_day(3), store).build().unwrap()
+}
+
+fn with_login(url: &str, login: &str) -> String {
+    url.replace("://", &format!("://{login}@"))
+}
+
+/// Makes the user of the manual's `ACL SETUSER` line, so that the line is tested as it is printed.
+fn add_user(redis: &Redis) {
+    let manual = include_str!("../../docs/redis.md");
+    let line = manual.split_once("ACL SETUSER").unwrap().1.split_once("```").unwrap().0;
+    let words = ["ACL", "SETUSER"].into_iter().chain(line.split_whitespace());
+    redis.run::<()>(&words.collect::<Vec<_>>());
+}
+
+#[test]
+fn a_malformed_url_is_an_error_that_keeps_the_password_to_itself() {
+    for url in [
+        "",
+        "127.0.0.1:6379",
+        "redis://",
+        "http://:hunter2@127.0.0.1",
+        "redis://:hunter2@127.0.0.1:99999",
+        "redis://:hunter2@127.0.0.1/first",
+        "redis://:hunter2@127.0.0.1:1,127.0.0.1:2",
+        "redis://localhost:12#hunter2@127.0.0.1",
+        "redis://localhost:12?hunter2@127.0.0.1",
+        "redis+shard://:hunter2@127.0.0.1",
+        "redis+cluster://:hunter2@",
+        "redis+cluster://:hunter2@127.0.0.1:1,,127.0.0.1:2",
+        "redis+cluster://:hunter2@127.0.0.1:1/3",
+        "redis+sentinel://:hunter2@127.0.0.1:1",
+        "redis+sentinel://:hunter2@/main",
+        "redis+sentinel://localhost:12/hunter2@127.0.0.1",
+        "redis+sentinel://127.0.0.1:1/main/first",
+        "redis+sentinel://127.0.0.1:1/main?password=hunter2",
+    ] {
+        let error = RedisStore::open(url).expect_err(url);
+        assert!(error.to_string().starts_with("`url`: "), "{url}: {error}");
+        assert!(!format!("{error} {error:?}").contains("hunter2"), "{url}");
+    }
+}
+
+#[test]
+fn debug_output_has_no_password() {
+    for url in [
+        "redis://ann:hunter2@127.0.0.1:1/2",
+        "redis+unix:///nowhere/redis.sock?pass=hunter2",
+        "rediss+cluster://:hunter2@127.0.0.1:1,[::1]:2",
+        "redis+sentinel://:hunter2@127.0.0.1:1/main/1?sentinel_password=hunter2",
+    ] {
+        let builder = RedisStore::builder(url);
+        let text = format!("{builder:?}");
+        let store = builder.open().unwrap();
+        assert!(!format!("{text} {store:?} {:?}", limiter(&store)).contains("hunter2"), "{url}");
+    }
+}
+
+#[test]
+fn an_option_that_cannot_work_is_named() {
+    let [plain, tls] = ["redis", "rediss"].map(|s| move || patient(&format!("{s}://127.0.0.1:1")));
+    let pem = rcgen::generate_simple_self_signed([]).unwrap().cert.pem();
+    for (builder, field) in [
+        (plain().prefix("a{b}"), "`prefix`"),
+        (plain().deadline(std::time::Duration::ZERO), "`deadline`"),
+        (plain().deadline(std::time::Duration::MAX), "`deadline`"),
+        (plain().max_queue(0), "`max_queue`"),
+        (plain().root_certificate(&*pem), "`certificate`"),
+        (tls().root_certificate("certs/ca.pem"), "`certificate`"),
+        (tls().client_certificate(&*pem, "certs/key.pem"), "`certificate`"),
+    ] {
+        let error = builder.open().expect_err(field).to_string();
+        assert!(error.starts_with(field), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn databases_and_prefixes_keep_counts_apart() {
+    let redis = Redis::with_config("unixsocket redis.sock", &[]);
+    let (_, folder): (String, String) = redis.run(&["CONFIG", "GET", "dir"]);
+    for (builder, expected) in [
+        (patient(&redis.url()), 3),
+        (patient(&format!("{}/2", redis.url())), 3),
+        (patient(&redis.url()).prefix("shop"), 3),
+        (patient(&format!("redis+unix://{folder}/redis.sock")), 0),
+    ] {
+        let limiter = limiter(&builder.open().unwrap());
+        assert_eq!(admitted(&limiter, "ann", 5).await, expected);
+        assert_eq!(reason(&limiter, "ann").await, Some(Reason::Exhausted));
+    }
+    let prefixes: Vec<_> = keys(&redis).iter().map(|key| key[..4].to_owned()).collect();
+    assert_eq!(prefixes, ["shop", "tq:{"]);
+    assert!(redis.info("db2").is_some());
+}
+
+#[tokio::test]
+async fn the_rights_in_the_manual_are_enough() {
+    let (redis, cluster) = (Redis::start(), Cluster::start(false));
+    cluster.nodes.iter().chain([&redis]).for_each(add_user);
+    for url in [format!("{}/1", redis.url()), cluster.url()] {
+        let (store, logs) = (store(&with_login(&url, "quota:password")), Logs::capture());
+        for algorithm in AT_ONCE {
+            let node = strict("api", Quota::per_month(3), &store).algorithm(algorithm);
+            let node = node.build().unwrap();
+            node.check("ann").await.unwrap();
+            node.check("ann").await.unwrap().refund();
+            assert_eq!(admitted(&node, "ann", 5).await, 2, "{}", logs.text());
+            node.reset("ann").await.unwrap();
+        }
+        let lock = Limiter::builder("lock").in_flight(1).store(store.clone()).build().unwrap();
+        let held = lock.check("job").await.unwrap();
+        assert_eq!(reason(&lock, "job").await, Some(Reason::InFlight));
+        drop(held);
+        assert_eq!(reason(&lock, "job").await, None);
+        assert_eq!(logs.count("store::redis"), 0, "{}", logs.text());
+    }
+}
+
+#[tokio::test]
+async fn a_wrong_login_is_logged_once_and_works_when_fixed() {
+    let redis = Redis::start();
+    redis.run::<()>(&["ACL", "SETUSER", "ann", "on", ">other", "~*", "+@all"]);
+    let logs = Logs::capture();
+    let limiter = limiter(&store(&with_login(&redis.url(), "ann:hunter2%40%2F")));
+    for _ in 0..10 {
+        assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
+        sleep(SECOND / 10).await;
+    }
+    assert_eq!((logs.count("store::redis"), logs.count("WRONGPASS")), (1, 1), "{}", logs.text());
+    redis.run::<()>(&["ACL", "SETUSER", "ann", ">hunter2@/"]);
+    reaches_redis(&limiter).await;
+    assert_eq!((logs.count("Redis is back"), logs.count("hunter2")), (1, 0), "{}", logs.text());
+}
+
+#[tokio::test]
+async fn a_server_that_cannot_serve_us_is_explained() {
+    let nobody = format!("replicaof 127.0.0.1 {}", free_port());
+    for (config, login, path, needle) in [
+        ("requirepass hunter2", ":", "", "put the password in the URL"),
+        ("requirepass hunter2\nrename-command HELLO \"\"", ":hunter2", "", "HELLO"),
+        ("", ":", "/99", "DB index"),
+        (&nobody, ":", "", "the primary's address"),
+    ] {
+        let (mut redis, logs) = (Redis::with_config(config, &[]), Logs::capture());
+        // The cause is news even if the server was merely away before.
+        redis.process.kill();
+        let _store = store(&with_login(&(redis.url() + path), login));
+        eventually("the loss", async || logs.count("lost Redis") == 1).await;
+        redis.restart();
+        eventually("the cause", async || logs.count("lost Redis") == 2).await;
+        assert_eq!((logs.count(needle), logs.count("hunter2")), (1, 0), "{}", logs.text());
+    }
+}
+
+#[tokio::test]
+async fn a_missing_right_is_logged_once_and_costs_few_connections() {
+    for right in ["evalsha", "mget", "set", "eval"] {
+        let redis = Redis::start();
+        add_user(&redis);
+        redis.run::<()>(&["ACL", "SETUSER", "quota", &format!("-{right}")]);
+        let (proxy, logs) = (Proxy::to(&redis).await, Logs::capture());
+        let limiter = limiter(&store(&with_login(&proxy.url, "quota:password")));
+        let start = std::time::Instant::now();
+        for _ in 0..200 {
+            assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
+            sleep(SECOND / 500).await;
+        }
+        assert_eq!(
+            (logs.count("store::redis"), logs.count("lost Redis")),
+            (1, 1),
+            "{}",
+            logs.text()
+        );
+        let connections = proxy.wire().connections as u128;
+        assert!(connections <= 3 + start.elapsed().as_millis() / 250, "{right}: {connections}");
+        redis.run::<()>(&["ACL", "SETUSER", "quota", &format!("+{right}")]);
+        reaches_redis(&limiter).await;
+        assert_eq!(logs.count("Redis is back"), 1, "{}", logs.text());
+    }
+}
+
+#[tokio::test]
+async fn sentinels_and_their_primary_each_have_a_login() {
+    let group = Sentinels::start();
+    add_user(&group.primary);
+    let logs = Logs::capture();
+    let unknown = limiter(&store(&group.url().replace("/main", "/mian")));
+    assert_eq!(reason(&unknown, "ann").await, Some(Reason::StoreUnavailable));
+    assert_eq!(logs.count("no primary named \"mian\""), 1, "{}", logs.text());
+
+    let sentinel = &group.sentinels[0];
+    sentinel.run::<()>(&["ACL", "SETUSER", "watch", "on", ">it", "+sentinel"]);
+    sentinel.run::<()>(&["ACL", "SETUSER", "default", "resetpass", ">other"]);
+    let url = format!(
+        "redis+sentinel://quota:password@127.0.0.1:{}/main/3?sentinel_username=watch&sentinel_password=it",
+        sentinel.port
+    );
+    assert_eq!(admitted(&limiter(&store(&url)), "ann", 5).await, 3, "{}", logs.text());
+    assert!(group.primary.info("db3").is_some());
+}
+
+#[tokio::test]
+async fn tls_checks_the_server_and_presents_a_certificate() {
+    let mut authority = CertificateParams::new([]).unwrap();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(rcgen::DnType::CommonName, "authority");
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
+    let leaf = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+    let (leaf, key) = (leaf.signed_by(&key, &authority).unwrap().pem(), key.serialize_pem());
+
+    let (folder, port) = (TempDir::new().unwrap(), free_port());
+    let mut config = format!("tls-port {port}\n");
+    for (name, pem) in [("ca-cert", &authority.pem()), ("cert", &leaf), ("key", &key)] {
+        let path = folder.path().join(name);
+        std::fs::write(&path, pem).unwrap();
+        config += &format!("tls-{name}-file {}\n", path.display());
+    }
+    let _redis = Redis::with_config(&config, &[]);
+    let trusting = |root: String| {
+        let builder = patient(&format!("rediss://127.0.0.1:{port}")).root_certificate(root);
+        builder.client_certificate(&*leaf, &*key).open().unwrap()
+    };
+    let good = limiter(&trusting(authority.pem()));
+    reaches_redis(&good).await;
+    assert_eq!(admitted(&good, "ann", 5).await, 3);
+
+    let logs = Logs::capture();
+    let stranger = trusting(rcgen::generate_simple_self_signed([]).unwrap().cert.pem());
+    assert_eq!(reason(&limiter(&stranger), "bob").await, Some(Reason::StoreUnavailable));
+    assert_eq!(logs.count("UnknownIssuer"), 1, "{}", logs.text());
+}

@@ -1,0 +1,112 @@
+//! How few calls reach Redis: batches, merging and the mirror.
+
+use futures_util::future::join_all;
+use tower_quota::{Algorithm, Key, Quota, RateLimitLayer, Reason, Rule, extract};
+
+use crate::{
+    common::*,
+    support::http::{CLIENT, passes},
+};
+
+/// The calls of `command` that `work` causes.
+async fn calls(rig: &Rig, command: &str, work: impl Future) -> u64 {
+    let before = rig.redis.calls(command);
+    work.await;
+    rig.redis.calls(command) - before
+}
+
+#[tokio::test]
+async fn checks_that_arrive_together_share_calls() {
+    let rig = Rig::new();
+    let node = rig.node(Algorithm::TokenBucket, Quota::per_minute(5));
+    reaches_redis(&node).await;
+    let checks = join_all((0..1_000).map(async |key| node.check(key).await.unwrap()));
+    let calls = calls(&rig, "evalsha", checks).await;
+    // A batch is bounded too.
+    assert!((8..=30).contains(&calls), "{calls}");
+    assert_eq!(keys(&rig.redis).len(), 1_001);
+}
+
+#[tokio::test]
+async fn checks_on_one_key_merge_and_each_gets_its_own_answer() {
+    let rig = Rig::new();
+    for algorithm in AT_ONCE {
+        let node = rig.node(algorithm, Quota::per_minute(20));
+        reaches_redis(&node).await;
+        let checks = async {
+            let answers = join_all((0..25).map(|_| node.check("ann"))).await;
+            let left: Vec<_> = answers.iter().flatten().map(|permit| permit.remaining()).collect();
+            assert_eq!(left, (0..20).rev().collect::<Vec<_>>(), "{algorithm:?}");
+            assert!(answers[20..].iter().all(|a| a.as_ref().unwrap_err().retry_after().is_some()));
+        };
+        let write = if algorithm == Algorithm::SlidingLog { "expire" } else { "set" };
+        assert_eq!(calls(&rig, write, checks).await, 1, "{algorithm:?}");
+    }
+}
+
+#[tokio::test]
+async fn merging_keeps_the_order_of_different_costs() {
+    let rig = Rig::new();
+    let node = rig.node(Algorithm::TokenBucket, Quota::per_minute(10));
+    let answers = join_all([4, 1, 4, 4, 1, 1].map(|cost| node.check_n("ann", cost))).await;
+    let passed: Vec<_> = answers.iter().map(Result::is_ok).collect();
+    assert_eq!(passed, [true, true, true, false, true, false]);
+}
+
+#[tokio::test]
+async fn three_rules_take_one_round_trip_and_a_refusal_costs_nothing() {
+    let rig = Rig::new();
+    let layer = RateLimitLayer::builder()
+        .rule(Rule::new("second", Quota::per_second(10)))
+        .rule(Rule::new("hour", Quota::per_hour(4)).algorithm(Algorithm::SlidingLog))
+        .rule(Rule::new("all", Quota::per_day(100)).key(extract::global()))
+        .store(rig.store())
+        .clock(rig.clock.clone())
+        .build()
+        .unwrap();
+    let five = async { assert_eq!(passes(&layer, CLIENT, 5).await, 4) };
+    assert_eq!(calls(&rig, "evalsha", five).await, 5);
+    assert_eq!(layer.handle().limiter("all").unwrap().peek(Key::GLOBAL).await.remaining(), 96);
+}
+
+#[tokio::test]
+async fn a_refused_key_asks_again_once_a_second_and_so_sees_a_reset() {
+    let rig = Rig::new();
+    for algorithm in AT_ONCE {
+        let [node, other] = [(); 2].map(|()| rig.node(algorithm, Quota::per_day(2)));
+        assert_eq!(admitted(&node, "ann", 3).await, 2);
+        let flood = async || assert_eq!(admitted(&node, "ann", 500).await, 0);
+        assert_eq!(calls(&rig, "evalsha", flood()).await, 0, "{algorithm:?}");
+        rig.clock.advance(SECOND);
+        assert_eq!(calls(&rig, "evalsha", flood()).await, 1, "{algorithm:?}");
+        other.reset("ann").await.unwrap();
+        rig.clock.advance(SECOND);
+        assert_eq!(admitted(&node, "ann", 1).await + admitted(&node, "ann", 5).await, 2);
+    }
+}
+
+#[tokio::test]
+async fn the_mirror_refuses_no_longer_than_redis_would() {
+    let rig = Rig::new();
+    for algorithm in AT_ONCE {
+        let node = rig.node(algorithm, Quota::per_second(10));
+        rig.clock.advance(SECOND / 4);
+        assert_eq!(admitted(&node, "ann", 11).await, 10);
+        rig.clock.advance(node.check("ann").await.unwrap_err().retry_after().unwrap());
+        assert_eq!(reason(&node, "ann").await, None, "{algorithm:?}");
+    }
+}
+
+#[tokio::test]
+async fn the_mirror_yields_to_a_refund_and_to_a_larger_plan() {
+    let rig = Rig::new();
+    for algorithm in AT_ONCE {
+        let builder = rig.builder(algorithm, Quota::per_hour(1));
+        let node = builder.plans([("pro", Quota::per_hour(3))]).build().unwrap();
+        let permit = node.check("ann").await.unwrap();
+        assert_eq!(reason(&node, "ann").await, Some(Reason::Exhausted));
+        permit.refund();
+        assert_eq!(admitted(&node, "ann", 2).await, 1, "{algorithm:?}");
+        assert_eq!(admitted(&node.with_plan("pro"), "ann", 5).await, 2, "{algorithm:?}");
+    }
+}

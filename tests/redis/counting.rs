@@ -1,0 +1,215 @@
+//! What a healthy Redis admits.
+
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    time::Duration,
+};
+
+use futures_util::future::{join, join_all};
+use tower_quota::{Algorithm, Limiter, ManualClock, Quota, RateLimitLayer, Reason, Rule, Scope};
+
+use crate::{
+    common::*,
+    support::{
+        eventually,
+        http::{CLIENT, header, passes, request, send, status},
+        redis::Redis,
+    },
+};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn nodes_at_once_admit_exactly_the_limit() {
+    let rig = Rig::new();
+    for algorithm in AT_ONCE {
+        let nodes = (0..4).map(|_| {
+            let node = rig.node(algorithm, Quota::per_minute(500));
+            tokio::spawn(async move { admitted(&node, "ann", 400).await })
+        });
+        let total: usize = join_all(nodes).await.into_iter().map(Result::unwrap).sum();
+        assert_eq!(total, 500, "{algorithm:?}");
+    }
+}
+
+#[tokio::test]
+async fn nodes_at_once_fill_one_leaky_queue_and_leave_it_evenly() {
+    let rig = Rig::new();
+    let nodes = [(); 3].map(|()| rig.node(Algorithm::LeakyBucket, Quota::per_second(1).burst(5)));
+    let (passed, refused) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let callers = join_all(nodes.iter().cycle().take(30).map(async |node| {
+        if node.check("ann").await.is_ok() { &passed } else { &refused }.fetch_add(1, SeqCst)
+    }));
+    let time = async {
+        eventually("the queue to fill", async || refused.load(SeqCst) == 24).await;
+        // Each node has read all its answers once it has had a later one.
+        join_all(nodes.iter().map(reaches_redis)).await;
+        for turn in 1..=6 {
+            eventually("one more to pass", async || passed.load(SeqCst) == turn).await;
+            rig.clock.advance(SECOND);
+        }
+    };
+    join(callers, time).await;
+    assert_eq!((passed.into_inner(), refused.into_inner()), (6, 24));
+}
+
+#[tokio::test]
+async fn rates_hold_to_a_thousandth() {
+    let rig = Rig::new();
+    for quota in [Quota::per_minute(40_000), Quota::per_minute(120_000), Quota::per_second(600)] {
+        let (node, key) = (rig.node(Algorithm::TokenBucket, quota), quota.count().to_string());
+        let each_step = f64::from(quota.count()) * 0.7 / quota.period().as_secs_f64();
+        node.check_n(&key, quota.count()).await.unwrap();
+        let mut total = 0;
+        for _ in 0..5 {
+            rig.clock.advance(Duration::from_millis(700));
+            total += admitted(&node, &key, each_step as usize + 50).await;
+        }
+        assert!((total as f64 / (5.0 * each_step) - 1.0).abs() < 0.001, "{quota:?}: {total}");
+    }
+}
+
+#[tokio::test]
+async fn one_call_lowers_remaining_and_leaves_a_key_that_expires() {
+    let redis = Redis::start();
+    let limiter = strict("api", Quota::per_minute(1_000), &store(&redis.url())).build().unwrap();
+    // The key lives for only a second, which is too short to be sure of reading its TTL.
+    assert_eq!(limiter.check("ann").await.unwrap().remaining(), 999);
+    eventually("the key to expire", async || keys(&redis).is_empty()).await;
+    eventually("Redis to count it", async || redis.info("expired_keys").unwrap() == "1").await;
+}
+
+#[tokio::test]
+async fn a_log_counts_each_call_of_one_microsecond() {
+    let rig = Rig::new();
+    let node = rig.node(Algorithm::SlidingLog, Quota::per_second(10));
+    assert_eq!(admitted(&node, "together", 50).await, 10);
+    let mut passed = 0;
+    for _ in 0..50 {
+        passed += admitted(&node, "in turn", 1).await;
+    }
+    assert_eq!(passed, 10);
+}
+
+#[tokio::test]
+async fn rules_share_a_count_by_name_and_scope() {
+    let redis = Redis::start();
+    let layer = |name: &str, scope| {
+        let rule = Rule::new(name, Quota::per_day(3)).scope(scope);
+        RateLimitLayer::builder().rule(rule).store(store(&redis.url())).build().unwrap()
+    };
+    for _ in 0..2 {
+        assert_eq!(passes(&layer("a", Scope::Node), CLIENT, 5).await, 3);
+    }
+    assert_eq!(keys(&redis), [""; 0]);
+    assert_eq!(passes(&layer("a", Scope::Shared), CLIENT, 5).await, 3);
+    assert_eq!(passes(&layer("b", Scope::Shared), CLIENT, 5).await, 3);
+    assert_eq!(passes(&layer("a", Scope::Shared), CLIENT, 5).await, 0);
+}
+
+#[tokio::test]
+async fn a_node_whose_clock_is_off_admits_no_more() {
+    let rig = Rig::new();
+    rig.clock.advance(55 * SECOND);
+    for algorithm in AT_ONCE {
+        let mut total = 0;
+        for time in [rig.clock.now() - 10 * SECOND, rig.clock.now(), rig.clock.now() + 10 * SECOND]
+        {
+            let own = ManualClock::new();
+            own.set(time);
+            let node = rig.builder(algorithm, Quota::per_minute(10)).clock(own).build().unwrap();
+            total += admitted(&node, "ann", 20).await + admitted(&node, "ann", 20).await;
+        }
+        assert_eq!(total, 10, "{algorithm:?}");
+    }
+}
+
+#[tokio::test]
+async fn time_that_steps_back_neither_refuses_nor_refills() {
+    let rig = Rig::new();
+    for algorithm in AT_ONCE {
+        let node = || rig.node(algorithm, Quota::per_minute(10));
+        assert_eq!(admitted(&node(), "ann", 6).await, 6);
+        rig.clock.set(rig.clock.now() - 3_600 * SECOND);
+        assert_eq!(admitted(&node(), "ann", 10).await, 4, "{algorithm:?}");
+        // The client does not wait for the clock to catch up.
+        rig.clock.advance(180 * SECOND);
+        assert_eq!(admitted(&node(), "ann", 20).await, 10, "{algorithm:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_refused_cost_leaves_room_for_a_smaller_one() {
+    let rig = Rig::new();
+    for algorithm in AT_ONCE {
+        let node = rig.node(algorithm, Quota::per_minute(200));
+        assert_eq!(node.check_n("ann", 100).await.unwrap().remaining(), 100);
+        assert_eq!(node.check_n("ann", 150).await.unwrap_err().reason(), Reason::Exhausted);
+        assert_eq!(node.check("ann").await.unwrap().remaining(), 99);
+        assert_eq!(node.check_n("ann", 201).await.unwrap_err().reason(), Reason::Impossible);
+    }
+}
+
+#[tokio::test]
+async fn another_node_sees_a_refund_a_late_charge_and_a_reset() {
+    let rig = Rig::new();
+    for algorithm in AT_ONCE {
+        let [one, other] = [(); 2].map(|()| rig.node(algorithm, Quota::per_minute(10)));
+        let left = async || other.peek("ann").await.remaining();
+        assert_eq!(left().await, 10);
+        one.check_n("ann", 3).await.unwrap();
+        let permit = one.check_n("ann", 4).await.unwrap();
+        assert_eq!((left().await, left().await), (3, 3), "{algorithm:?}");
+        permit.refund();
+        eventually("the refund", async || left().await == 7).await;
+        one.charge("ann", 9);
+        eventually("the charge", async || left().await == 0).await;
+        one.reset("ann").await.unwrap();
+        assert_eq!(admitted(&other, "ann", 20).await, 10, "{algorithm:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_block_holds_on_every_node() {
+    let rig = Rig::new();
+    let [one, other] = [(); 2].map(|()| rig.node(Algorithm::TokenBucket, Quota::per_second(9)));
+    one.block("ann", 60 * SECOND).await.unwrap();
+    assert_eq!(reason(&other, "ann").await, Some(Reason::Blocked));
+    rig.clock.advance(60 * SECOND);
+    assert_eq!(reason(&other, "ann").await, None);
+}
+
+#[tokio::test]
+async fn a_waiter_passes_when_its_turn_comes() {
+    for algorithm in AT_ONCE.into_iter().chain([Algorithm::LeakyBucket]) {
+        let rig = Rig::new();
+        let [one, other] = [(); 2].map(|()| rig.node(algorithm, Quota::per_minute(1)));
+        one.check("ann").await.unwrap();
+        let wait = one.wait_for("ann", 1, SECOND).await.unwrap_err().retry_after().unwrap();
+        let waiter: Limiter = other.clone();
+        let waiter = tokio::spawn(async move { waiter.wait("ann").await });
+        reaches_redis(&other).await;
+        reaches_redis(&other).await;
+        rig.clock.advance(wait - SECOND);
+        reaches_redis(&other).await;
+        assert!(!waiter.is_finished(), "{algorithm:?}");
+        rig.clock.advance(SECOND);
+        eventually("the turn", async || waiter.is_finished()).await;
+        waiter.await.unwrap().unwrap();
+        assert!(one.wait_for("ann", 1, SECOND).await.is_err(), "{algorithm:?}");
+    }
+}
+
+#[tokio::test]
+async fn the_layer_charges_costs_and_refunds_in_redis() {
+    let rig = Rig::new();
+    let rule = Rule::new("login", Quota::per_minute(6)).cost(2).count([401]);
+    let builder = RateLimitLayer::builder().rule(rule).clock(rig.clock.clone());
+    let layer = builder.store(rig.store()).build().unwrap();
+    for _ in 0..10 {
+        assert_eq!(status(&layer, "/").await, 200);
+    }
+    for _ in 0..3 {
+        assert_eq!(status(&layer, "/?status=401").await, 401);
+    }
+    let refusal = send(&layer, request(CLIENT, "/")).await;
+    assert_eq!((refusal.status().as_u16(), header(&refusal, "retry-after")), (429, Some("20")));
+}

@@ -1,0 +1,129 @@
+//! When the store gives up on Redis, when it must not, and how it returns.
+
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use tokio::time::{self, sleep};
+use tower_quota::{Limiter, Quota, Reason, RedisStore};
+
+use crate::{
+    common::*,
+    proxy::Proxy,
+    support::{eventually, logs::Logs, redis::Redis},
+};
+
+fn limiter(url: &str, deadline: Duration) -> Limiter {
+    let store = RedisStore::builder(url).deadline(deadline).open().unwrap();
+    strict("api", Quota::per_day(10), &store).build().unwrap()
+}
+
+#[tokio::test]
+async fn a_mute_server_gets_the_policy_by_the_deadline_and_then_at_once() {
+    let redis = Redis::start();
+    redis.process.freeze();
+    for url in [
+        redis.url(),
+        redis.url().replace("redis:", "redis+cluster:"),
+        redis.url().replace("redis:", "redis+sentinel:") + "/main",
+    ] {
+        let (logs, start) = (Logs::capture(), Instant::now());
+        let limiter = strict("api", Quota::per_day(10), &RedisStore::open(url).unwrap());
+        let limiter = limiter.build().unwrap();
+        assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
+        assert!((SECOND / 10..5 * SECOND).contains(&start.elapsed()));
+        eventually("the breaker to open", async || logs.count("no answer within") == 1).await;
+        assert_eq!(reason(&limiter, "ann").now_or_never(), Some(Some(Reason::StoreUnavailable)));
+    }
+}
+
+#[tokio::test]
+async fn a_redis_that_is_down_at_start_or_for_a_minute_is_found() {
+    let (mut redis, logs) = (Redis::start(), Logs::capture());
+    redis.process.kill();
+    let limiter = limiter(&redis.url(), 20 * SECOND);
+    for outage in 1..=2 {
+        assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
+        time::pause();
+        sleep(60 * SECOND).await;
+        time::resume();
+        redis.restart();
+        // It returns with no request to prompt it.
+        eventually("the return", async || logs.count("Redis is back") == outage).await;
+        assert_eq!(limiter.check("ann").await.unwrap().remaining(), 9);
+        assert_eq!(logs.count("lost Redis"), outage);
+        redis.process.kill();
+    }
+}
+
+#[tokio::test]
+async fn a_call_is_decided_by_redis_after_a_script_flush_or_a_closed_connection() {
+    let redis = Redis::with_config("timeout 1", &[]);
+    let (limiter, logs) = (limiter(&redis.url(), 20 * SECOND), Logs::capture());
+    let left = async || limiter.check("ann").await.unwrap().remaining();
+    assert_eq!(left().await, 9);
+    redis.run::<()>(&["SCRIPT", "FLUSH"]);
+    assert_eq!(left().await, 8);
+    sleep(2 * SECOND).await;
+    assert_eq!(left().await, 7);
+    assert_eq!(redis.run::<u32>(&["CLIENT", "KILL", "TYPE", "normal"]), 1);
+    sleep(SECOND / 10).await;
+    assert_eq!(left().await, 6);
+    assert_eq!(logs.text(), "");
+}
+
+#[tokio::test]
+async fn a_charge_whose_reply_is_lost_is_made_once() {
+    let redis = Redis::start();
+    let proxy = Proxy::to(&redis).await;
+    let limiter = limiter(&proxy.url, 20 * SECOND);
+    reaches_redis(&limiter).await;
+    proxy.wire().lose = 1;
+    assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
+    assert_eq!(limiter.check("ann").await.unwrap().remaining(), 8);
+}
+
+#[tokio::test]
+async fn a_runtime_that_stalls_does_not_blame_redis() {
+    let redis = Redis::start();
+    let (proxy, logs) = (Proxy::to(&redis).await, Logs::capture());
+    // The proxy stalls with the runtime, so no reply is waiting when it wakes.
+    proxy.wire().delay = Duration::from_millis(20);
+    let limiter = limiter(&proxy.url, SECOND);
+    // The first stall comes before the store has connected, and the others at each step of a call.
+    for turns in 0..4 {
+        let stall = async {
+            for _ in 0..turns {
+                tokio::task::yield_now().await;
+            }
+            std::thread::sleep(SECOND * 11 / 10);
+        };
+        let (reason, ()) = tokio::join!(biased; reason(&limiter, "ann"), stall);
+        assert_eq!(reason, None, "after {turns} turns");
+    }
+    assert_eq!(logs.text(), "");
+}
+
+#[tokio::test]
+async fn a_handshake_may_take_longer_than_the_deadline() {
+    let redis = Redis::start();
+    let proxy = Proxy::to(&redis).await;
+    proxy.wire().delay = SECOND / 2;
+    let limiter = limiter(&proxy.url, SECOND / 5);
+    assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
+    proxy.wire().delay = Duration::ZERO;
+    reaches_redis(&limiter).await;
+    assert_eq!(limiter.peek("ann").await.remaining(), 10, "a call that was given up was sent");
+}
+
+#[tokio::test]
+async fn a_server_that_comes_and_goes_does_not_fill_the_log() {
+    let (redis, logs) = (Redis::start(), Logs::capture());
+    let limiter = limiter(&redis.url(), 20 * SECOND);
+    for _ in 0..8 {
+        reaches_redis(&limiter).await;
+        redis.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
+        assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
+        redis.run::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
+    }
+    assert_eq!(logs.count("lost Redis"), 5);
+}

@@ -1,0 +1,18 @@
+//! `RedisStore` against real Redis processes. `REDIS_SERVER` names the binary, to try another.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod access;
+mod batching;
+mod common;
+mod counting;
+mod deadline;
+mod failover;
+mod faults;
+mod format;
+mod load;
+mod policies;
+mod proxy;
+mod runtimes;
+mod servers;
