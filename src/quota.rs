@@ -138,10 +138,11 @@ impl FromStr for Quota {
             .iter()
             .find(|(_, spellings)| spellings.contains(&singular))
             .ok_or_else(|| bad("the unit must be s, min, hour, day or month"))?;
-        match (times, *seconds) {
-            (0, _) => Err(bad("the period is zero")),
-            (1, MONTH) => Ok(Self::per_month(count)),
-            _ => Ok(Self::new(count, Duration::from_secs(u64::from(times) * seconds))),
+        match u64::from(times) * seconds {
+            0 => Err(bad("the period is zero")),
+            MONTH if times == 1 => Ok(Self::per_month(count)),
+            period if period > u32::MAX.into() => Err(bad("the period is too long")),
+            period => Ok(Self::new(count, Duration::from_secs(period))),
         }
     }
 }

@@ -14,7 +14,8 @@ const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
 pub(super) const PUSHBACK: &str = "grpc-retry-pushback-ms";
-const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+/// Spaces too: an HTTP/2 field with one at either end is malformed.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b' ');
 
 /// The codes in order, as `code_named` compares them.
 const CODES: [&str; 17] = [

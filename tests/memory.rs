@@ -1,0 +1,111 @@
+//! What the crate allocates and gives back.
+//!
+//! The allocator counts for the whole process, so this is a binary with a single test.
+
+use std::{
+    alloc::System,
+    convert::Infallible,
+    future::ready,
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use http::{Request, Response};
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+use tower::{Layer, Service, service_fn};
+use tower_quota::{Algorithm, Headers, Limiter, ManualClock, Quota, RateLimitLayer, Rule};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+fn bytes_in_use() -> isize {
+    let stats = ALLOCATOR.stats();
+    stats.bytes_allocated as isize - stats.bytes_deallocated as isize
+}
+
+fn from(client: u32) -> Request<()> {
+    let peer = SocketAddr::from((Ipv4Addr::from_bits(client), 4_711));
+    Request::get("/api/items").extension(peer).body(()).unwrap()
+}
+
+fn passes(layer: &RateLimitLayer, request: Request<()>) -> bool {
+    let mut service = layer.layer(service_fn(|_| ready(Ok::<_, Infallible>(Response::new(())))));
+    service.call(request).now_or_never().unwrap().unwrap().status() == 200
+}
+
+fn check(limiter: &Limiter, key: impl Into<tower_quota::Key>) {
+    limiter.check(key).now_or_never().unwrap().unwrap();
+}
+
+#[test]
+fn memory_is_bounded_and_comes_back() {
+    dropped_layers_leave_nothing();
+    an_allowed_call_without_fields_allocates_nothing();
+    a_long_key_costs_no_more_than_a_short_one();
+    a_flood_stays_under_the_cap_and_its_memory_returns();
+}
+
+/// A thread or a task would show too, since each holds memory.
+fn dropped_layers_leave_nothing() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let _inside = runtime.enter();
+    let build_and_use = || {
+        let layer = RateLimitLayer::new(Quota::per_hour(1));
+        assert_eq!([1, 2, 1].map(|client| passes(&layer, from(client))), [true, true, false]);
+    };
+    // The first sets up what the process keeps, such as its clock.
+    build_and_use();
+    let before = bytes_in_use();
+    (0..1_000).for_each(|_| build_and_use());
+    let grown = bytes_in_use() - before;
+    assert!(grown < 1_000, "{grown} bytes stay");
+    assert_eq!(runtime.metrics().num_alive_tasks(), 0);
+}
+
+fn an_allowed_call_without_fields_allocates_nothing() {
+    let rule = || Rule::new("a", Quota::per_hour(1_000_000));
+    for rule in [rule(), rule().path("/api/items"), rule().algorithm(Algorithm::FixedWindow)] {
+        let builder = RateLimitLayer::builder().rule(rule).headers(Headers::None);
+        let layer = builder.clock(ManualClock::new()).build().unwrap();
+        assert!(passes(&layer, from(1)));
+        let requests: Vec<_> = (0..1_000).map(|_| from(1)).collect();
+        let count = || ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations;
+        let before = count();
+        assert!(requests.into_iter().all(|request| passes(&layer, request)));
+        assert_eq!(count() - before, 0);
+    }
+}
+
+fn a_long_key_costs_no_more_than_a_short_one() {
+    let limiter = Limiter::new(Quota::per_hour(1));
+    check(&limiter, "first");
+    let (before, padding) = (bytes_in_use(), "x".repeat(2_000));
+    (0..20_000).for_each(|n| check(&limiter, format!("{padding}{n}")));
+    let each = (bytes_in_use() - before) / 20_000;
+    assert!(each <= 48, "{each} bytes a key");
+}
+
+fn a_flood_stays_under_the_cap_and_its_memory_returns() {
+    const CAP: usize = 20_000;
+    for (algorithm, each) in
+        [(Algorithm::TokenBucket, 48), (Algorithm::FixedWindow, 200), (Algorithm::SlidingLog, 400)]
+    {
+        let clock = ManualClock::new();
+        let builder = Limiter::builder("a").limit(Quota::per_minute(5)).algorithm(algorithm);
+        let limiter = builder.max_keys(CAP).clock(clock.clone()).build().unwrap();
+        check(&limiter, "steady");
+        let before = bytes_in_use();
+        (0..5 * CAP).for_each(|key| check(&limiter, key));
+        let full = bytes_in_use() - before;
+        assert!(full <= each * CAP as isize, "{algorithm:?}: {full} bytes");
+
+        // One quiet client is all that cleans up.
+        for _ in 0..300 {
+            clock.advance(Duration::from_secs(15));
+            check(&limiter, "steady");
+        }
+        let left = bytes_in_use() - before;
+        assert!(left < full / 50, "{algorithm:?}: {left} of {full} bytes stay");
+    }
+}
