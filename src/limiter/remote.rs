@@ -124,7 +124,7 @@ impl Check<'_> {
         if let Some(&Remote { prefetcher: Some(ref prefetcher), shards, .. }) = self.remote()
             && self.walk.renewals < RENEWALS + shards
         {
-            match prefetcher.spend(&self.key, self.id, &self.step, self.walk.renewals == 0) {
+            match prefetcher.spend(&self.key, self.id, &self.step, self.walk.renewals) {
                 Leased::Decided(reading) => {
                     self.decide(reading, Paid::Lease);
                     return Needs::Nothing;
@@ -244,15 +244,25 @@ impl Check<'_> {
     fn passed(&mut self, mut reading: Reading, paid: Paid) {
         if let Some((shard, remote)) = self.walk.shard.zip(self.remote()) {
             remote.home.store(shard, Relaxed);
-            // The shards not yet tried are taken to hold as much as this one.
-            reading.remaining =
-                reading.remaining.saturating_mul((remote.shards - self.walk.tried).into());
+            if let (Some(prefetcher), Paid::Store) = (&remote.prefetcher, paid) {
+                prefetcher.drawn_on(self.id, shard, &reading);
+            }
+            reading.remaining = match paid {
+                // A node empties its home shard first, so that one says little of the others.
+                Paid::Store => self.recall().remaining,
+                _ => reading.remaining.saturating_mul(remote.shards.into()),
+            };
         }
         self.decide(reading, paid);
     }
 
     /// Moves on to the next shard, or refuses with the shortest wait once all have been tried.
-    fn turned_down(&mut self, reading: Reading, reason: Option<Reason>) {
+    fn turned_down(&mut self, mut reading: Reading, reason: Option<Reason>) {
+        let prefetcher = self.remote().and_then(|remote| remote.prefetcher.as_ref());
+        if let Some((prefetcher, shard)) = prefetcher.zip(self.walk.shard) {
+            // The next try may go by a lease, for which a resting shard is not asked.
+            reading.wait = reading.wait.max(prefetcher.rest(self.id, shard));
+        }
         let shards = self.remote().map_or(1, |remote| remote.shards);
         // A shard that is empty says more than one that is down, and that more than one too small.
         let worth = |reason: Option<Reason>, wait: u64| (reason.is_some(), wait);

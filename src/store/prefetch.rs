@@ -65,17 +65,17 @@ impl Prefetcher {
         }
     }
 
-    /// Pays for a request from the key's lease. `fresh` is false when the request tries again.
+    /// Pays for a request from the key's lease. `waits` counts the renewals that it has awaited.
     #[inline]
-    pub(crate) fn spend(self: &Arc<Self>, key: &Key, id: Id, step: &Step, fresh: bool) -> Leased {
+    pub(crate) fn spend(self: &Arc<Self>, key: &Key, id: Id, step: &Step, waits: u16) -> Leased {
         let Step { ref pace, cost, .. } = *step;
         let life = lease::life(pace);
-        if life < pace.refill(2) {
+        if life < pace.refill(2) || !self.fits_a_shard(step) {
             return Leased::Exact;
         }
         let (leased, ask) = self.table.edit(id, pace, |entry, now| {
             let prefetch = self.prefetch(entry, now);
-            let (spend, ask) = prefetch.lease.spend(pace, life, cost, fresh, now);
+            let (spend, ask) = prefetch.lease.spend(pace, life, cost, waits, now);
             prefetch.idle_at = prefetch.lease.idle_at(now);
             let leased = match spend {
                 Spend::Paid(lapses) => Leased::Decided(Reading {
@@ -109,16 +109,35 @@ impl Prefetcher {
 
     /// The node's own refusal of `step`, if the key's quota is known to be used up.
     pub(crate) fn screen(&self, id: Id, step: &Step) -> Option<Reading> {
-        let refusing = |entry: &mut Entry| {
-            entry.prefetch.as_ref()?.lease.screen(&step.pace, step.cost, self.table.now())
-        };
-        self.table.edit_boxed(id, refusing)?
+        let refusal = self.lease(id, |lease, now| lease.screen(&step.pace, step.cost, now))?;
+        refusal.filter(|_| self.fits_a_shard(step))
+    }
+
+    /// Tells the lease of an exact charge on a shard, so that its refusals' waits stay long enough.
+    pub(crate) fn drawn_on(&self, id: Id, shard: u16, reading: &Reading) {
+        self.lease(id, |lease, now| lease.drawn_on(shard, now.saturating_add(reading.next)));
+    }
+
+    /// How much longer this shard is asked for no lease.
+    pub(crate) fn rest(&self, id: Id, shard: u16) -> u64 {
+        self.lease(id, |lease, now| lease.rests_until(shard).saturating_sub(now)).unwrap_or(0)
     }
 
     pub(crate) fn refund(&self, id: Id, cost: u32, ticket: Ticket) {
+        self.lease(id, |lease, _| lease.refund(cost, ticket.mark));
+    }
+
+    /// Runs `edit` on the key's lease, if it has one.
+    fn lease<R>(&self, id: Id, edit: impl FnOnce(&mut Lease, u64) -> R) -> Option<R> {
         self.table.edit_boxed(id, |entry| {
-            entry.prefetch.as_mut().map(|prefetch| prefetch.lease.refund(cost, ticket.mark))
-        });
+            entry.prefetch.as_mut().map(|prefetch| edit(&mut prefetch.lease, self.table.now()))
+        })?
+    }
+
+    /// A cost that does not can never pass, which is for the exact check to say.
+    #[inline]
+    fn fits_a_shard(&self, step: &Step) -> bool {
+        u64::from(step.cost.saturating_sub(1)) * u64::from(self.shards) < step.pace.burst.into()
     }
 
     #[inline]

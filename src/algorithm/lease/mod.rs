@@ -108,22 +108,22 @@ impl Lease {
         }
     }
 
-    /// Notes a new request and pays for it if it can. `fresh` is false when a request tries again.
+    /// Pays for a request if it can. `waits` counts the renewals that it has awaited.
     #[inline]
     pub(crate) fn spend(
         &mut self,
         pace: &Pace,
         life: u64,
         cost: u32,
-        fresh: bool,
+        waits: u16,
         now: u64,
     ) -> (Spend, Option<Ask>) {
-        if fresh {
+        if waits == 0 {
             self.demand.note(cost, life, now);
         }
         self.drop_lapsed(now);
         if self.held() < cost.max(1) {
-            return self.run_out(pace, life, cost, fresh, now);
+            return self.run_out(pace, life, cost, waits, now);
         }
         let [older, newer] = &mut self.batches;
         let lapses = if older.tokens > 0 { older.lapses } else { newer.lapses };
@@ -145,6 +145,16 @@ impl Lease {
     #[inline]
     pub(crate) fn refusal(&self, pace: &Pace, cost: u32, now: u64) -> Option<Reading> {
         self.shards.refusal(pace, cost, now)
+    }
+
+    /// Notes that an exact check has drawn on a shard, whose next token then comes at this time.
+    pub(crate) fn drawn_on(&mut self, shard: u16, refills_at: u64) {
+        self.shards.drawn_on(shard, refills_at);
+    }
+
+    /// The time before which this shard is asked for no lease.
+    pub(crate) fn rests_until(&self, shard: u16) -> u64 {
+        self.shards.rests_until(shard)
     }
 
     /// Takes back tokens that lapse at `lapses`. They may join a batch that ends sooner, never later.
@@ -219,14 +229,16 @@ impl Lease {
         pace: &Pace,
         life: u64,
         cost: u32,
-        fresh: bool,
+        waits: u16,
         now: u64,
     ) -> (Spend, Option<Ask>) {
         let ask = self.ask(pace, cost, life, now);
         let resting = self.shards.all_resting(now);
+        // Over a slow link a node may never be done asking its empty shards.
+        let impatient = u64::from(waits) * self.round_trip() >= life / 4;
         let spend = if self.late == LATE {
             Spend::Exact
-        } else if self.shards.all_empty() && (resting || !fresh) {
+        } else if self.shards.all_empty() && (resting || impatient) {
             Spend::Refused
         } else if self.asking {
             self.queued += u64::from(cost);
@@ -264,7 +276,7 @@ impl Lease {
         }
         let unit = cost.max(1);
         let want = self.want(pace, unit, life, now)?;
-        let shard = self.shards.next(now)?;
+        let shard = self.shards.next(pace, unit, now)?;
         self.asking = true;
         Some(Ask { shard, want, unit, life, at: now })
     }

@@ -31,6 +31,18 @@ struct Shard {
     blocked: bool,
 }
 
+impl Shard {
+    /// When it can be asked and, for all that this node knows, has `cost`. It is one of `count`.
+    #[inline]
+    fn ready_at(&self, pace: &Pace, cost: u32, count: u16) -> u64 {
+        if self.state != State::Empty {
+            return self.rests_until;
+        }
+        let others = pace.refill(cost.saturating_sub(1)).saturating_mul(count.into());
+        self.rests_until.max(self.refills_at.saturating_add(others))
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Shards {
     all: Box<[Shard]>,
@@ -40,7 +52,7 @@ pub(super) struct Shards {
     quiet_until: u64,
     all_empty: bool,
     /// The empty shard that is the first to have a token to give again.
-    soonest: Option<Shard>,
+    soonest: Option<u16>,
     random: fastrand::Rng,
 }
 
@@ -72,9 +84,12 @@ impl Shards {
         self.all_empty
     }
 
-    /// The next in turn that is not resting.
-    pub(super) fn next(&mut self, now: u64) -> Option<u16> {
-        self.advance(|shard| shard.rests_until <= now)
+    /// The next in turn that is not resting. One that may have `cost` goes before one in debt, or a
+    /// client could be refused again after waiting as it was told to.
+    pub(super) fn next(&mut self, pace: &Pace, cost: u32, now: u64) -> Option<u16> {
+        let count = self.count();
+        self.advance(|shard| shard.ready_at(pace, cost, count) <= now)
+            .or_else(|| self.advance(|shard| shard.rests_until <= now))
     }
 
     /// The next in turn that does not answer.
@@ -84,10 +99,12 @@ impl Shards {
 
     #[inline]
     pub(super) fn refusal(&self, pace: &Pace, cost: u32, now: u64) -> Option<Reading> {
-        let Shard { rests_until, refills_at, blocked, .. } = self.soonest?;
-        let rest_of_cost = pace.refill(cost.saturating_sub(1)).saturating_mul(self.count().into());
-        let ready = rests_until.max(refills_at.saturating_add(rest_of_cost));
-        Some(Reading { blocked, ..Reading::refused(ready.saturating_sub(now).max(1)) })
+        let shard = &self.all[usize::from(self.soonest?)];
+        let wait = shard.ready_at(pace, cost, self.count()).saturating_sub(now);
+        Some(Reading {
+            blocked: shard.blocked,
+            ..Reading::refused(wait.max(pace.refill(cost.max(1))))
+        })
     }
 
     pub(super) fn note(&mut self, ask: &Ask, heard: Heard<'_>, now: u64) {
@@ -111,12 +128,22 @@ impl Shards {
             (Heard::Nothing, _) => Shard { state: State::Silent, ..resting },
         };
         self.quiet_until = self.all.iter().map(|shard| shard.rests_until).min().unwrap_or(0);
-        let empty = self
-            .all
-            .iter()
-            .filter(|shard| shard.state == State::Empty && now < shard.rests_until + 3 * ask.life);
+        let empty = (0..self.count()).zip(&self.all).filter(|(_, shard)| {
+            shard.state == State::Empty && now < shard.rests_until + 3 * ask.life
+        });
         self.all_empty = empty.clone().count() == self.all.len();
-        self.soonest = empty.min_by_key(|shard| shard.rests_until.max(shard.refills_at)).copied();
+        let soonest = empty.min_by_key(|(_, shard)| shard.rests_until.max(shard.refills_at));
+        self.soonest = soonest.map(|(index, _)| index);
+    }
+
+    pub(super) fn rests_until(&self, shard: u16) -> u64 {
+        self.all.get(usize::from(shard)).map_or(0, |shard| shard.rests_until)
+    }
+
+    pub(super) fn drawn_on(&mut self, shard: u16, refills_at: u64) {
+        if let Some(shard) = self.all.get_mut(usize::from(shard)) {
+            shard.refills_at = refills_at;
+        }
     }
 
     fn advance(&mut self, wanted: impl Fn(&Shard) -> bool) -> Option<u16> {
