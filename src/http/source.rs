@@ -198,14 +198,15 @@ fn query(request: &RequestView<'_>, name: &str) -> Extracted {
     }
 }
 
-/// Quotes and percent-encoding are undone, as the handler's cookie jar will undo them.
+/// Quotes and percent-encoding, in the name too, are undone as the handler's cookie jar will undo them.
 fn cookie<'a>(request: &RequestView<'a>, name: &str) -> Option<Cow<'a, [u8]>> {
     let lines = request.headers().get_all(header::COOKIE).into_iter();
     let value =
         lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b';')).find_map(|pair| {
-            pair.trim_ascii().strip_prefix(name.as_bytes())?.trim_ascii_start().strip_prefix(b"=")
+            let mut halves = pair.splitn(2, |&byte| byte == b'=').map(<[u8]>::trim_ascii);
+            let (sent, value) = (halves.next()?, halves.next()?);
+            (sent == name.as_bytes() || percent_decode(sent).eq(name.bytes())).then_some(value)
         })?;
-    let value = value.trim_ascii();
     Some(
         percent_decode(
             value.strip_prefix(b"\"").and_then(|v| v.strip_suffix(b"\"")).unwrap_or(value),

@@ -1,12 +1,17 @@
 //! A real tonic client against a real tonic server.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::body::Body;
 use http::{Request, StatusCode};
 use http_body::Body as _;
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-use tokio_stream::StreamExt;
+use hyper_util::{
+    client::legacy::Client,
+    rt::{TokioExecutor, TokioIo},
+};
+use tokio::net::{TcpStream, UnixListener};
+use tokio_rustls::{TlsAcceptor, TlsConnector, rustls};
+use tokio_stream::{StreamExt, wrappers::UnixListenerStream};
 use tonic::{
     Code, Status,
     transport::{Channel, Endpoint, Server, server::TcpIncoming},
@@ -18,7 +23,7 @@ use tonic_health::{
 };
 use tonic_types::StatusExt;
 use tonic_web::{GrpcWebClientLayer, GrpcWebLayer};
-use tower::Layer;
+use tower::{Layer, service_fn};
 use tower_quota::{Extracted, OnMissingKey, Quota, RateLimitLayer, Rule, extract};
 
 use crate::{
@@ -171,4 +176,59 @@ async fn a_callback_may_answer_with_a_status_of_its_own() {
     let status = whole_server(builder.build().unwrap()).await.check(ask()).await.unwrap_err();
     assert_eq!((status.code(), status.message()), (Code::PermissionDenied, "upgrade"));
     assert!(status.metadata().contains_key("ratelimit"));
+}
+
+#[tokio::test]
+async fn the_peer_is_found_under_the_users_own_tls() {
+    let identity = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    let certificate = identity.cert.der().clone();
+    let key = identity.signing_key.serialize_der().try_into().unwrap();
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let config = rustls::ServerConfig::builder_with_provider(provider.clone());
+    let config = config.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let acceptor = TlsAcceptor::from(Arc::new(
+        config.with_single_cert(vec![certificate.clone()], key).unwrap(),
+    ));
+    let (incoming, address) = listen();
+    let incoming = incoming.then(move |socket| acceptor.accept(socket.unwrap()));
+    let router =
+        Server::builder().layer(layer([Rule::new("ip", ONE)])).add_service(health_reporter().1);
+    tokio::spawn(router.serve_with_incoming(incoming));
+
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(certificate).unwrap();
+    let config = rustls::ClientConfig::builder_with_provider(provider);
+    let config =
+        config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
+    let tls = TlsConnector::from(Arc::new(config.with_no_client_auth()));
+    let connector = service_fn(move |_| {
+        let tls = tls.clone();
+        async move {
+            let socket = TcpStream::connect(address).await?;
+            tls.connect("localhost".try_into().unwrap(), socket).await.map(TokioIo::new)
+        }
+    });
+    let channel = Endpoint::from_static("http://localhost").connect_with_connector(connector).await;
+    let mut client = HealthClient::new(channel.unwrap());
+    client.check(ask()).await.unwrap();
+    assert_exhausted(&client.check(ask()).await.unwrap_err(), Some(secs(60)), "60000");
+}
+
+#[tokio::test]
+async fn on_a_unix_socket_a_hop_count_finds_the_client() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("grpc.sock");
+    let incoming = UnixListenerStream::new(UnixListener::bind(&path).unwrap());
+    let layer = builder([Rule::new("ip", ONE)]).trusted_proxies(1).build().unwrap();
+    let router = Server::builder().layer(layer).add_service(health_reporter().1);
+    tokio::spawn(router.serve_with_incoming(incoming));
+
+    let mut client = HealthClient::new(
+        Endpoint::new(format!("unix://{}", path.display())).unwrap().connect().await.unwrap(),
+    );
+    for (address, passes) in [("192.0.2.1", true), ("192.0.2.1", false), ("192.0.2.2", true)] {
+        let mut request = tonic::Request::new(ask());
+        request.metadata_mut().insert("x-forwarded-for", address.parse().unwrap());
+        assert_eq!(client.check(request).await.is_ok(), passes);
+    }
 }

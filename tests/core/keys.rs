@@ -32,6 +32,7 @@ fn each_form_reads_its_part_of_the_request() {
         ("query:k", get("/?%6b=a&k=%61"), "a"),
         ("cookie:sid", cookies(&["sid2=x; xsid=y; sid=a=b; sid=z"]), "a=b"),
         ("cookie:sid", cookies(&["theme=dark", "sid=\"%61\"", "sid=z"]), "a"),
+        ("cookie:sid", cookies(&["sid; %73id = a "]), "a"),
         ("host", get("/").header("host", "API.Example.com.:8443"), "api.example.com"),
         ("host", get("/").header("host", "[::1]:80"), "[::1]"),
         ("host", get("/").header("host", "[::1]"), "[::1]"),
