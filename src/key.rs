@@ -41,22 +41,67 @@ pub(crate) enum Form {
 /// the address by a prefix of its own; equality ignores them.
 #[derive(Clone, Copy)]
 pub(crate) struct Network {
-    address: IpAddr,
+    /// The address as IPv6, with IPv4 mapped. Whole words are far cheaper to move than an `IpAddr`.
+    high: u64,
+    low: u64,
     prefix: u8,
 }
 
 impl Network {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(address: IpAddr, prefix: u8) -> Self {
-        Self { address: unwrap_ipv4(address), prefix }
+        match address {
+            IpAddr::V4(v4) => Self::v4(v4.to_bits()),
+            IpAddr::V6(v6) => Self::v6(v6.to_bits(), prefix),
+        }
     }
 
-    #[inline]
-    fn bits(self) -> u128 {
-        match self.address {
-            IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
-            IpAddr::V6(address) => address.to_bits() & u128::MAX << (128 - self.prefix),
+    #[inline(always)]
+    pub(crate) fn of_socket(socket: &SocketAddr, prefix: u8) -> Self {
+        match socket {
+            SocketAddr::V4(v4) => Self::v4(v4.ip().to_bits()),
+            SocketAddr::V6(v6) => Self::v6(v6.ip().to_bits(), prefix),
         }
+    }
+
+    #[inline(always)]
+    fn v4(bits: u32) -> Self {
+        Self { high: 0, low: 0xffff << 32 | u64::from(bits), prefix: 128 }
+    }
+
+    /// IPv4 is taken out of a mapped (`::ffff:0:0/96`) or NAT64 (`64:ff9b::/96`) address.
+    #[inline(always)]
+    fn v6(bits: u128, prefix: u8) -> Self {
+        match bits >> 32 {
+            0xffff | 0x0064_ff9b_0000_0000_0000_0000 => Self::v4(bits as u32),
+            _ => Self { high: (bits >> 64) as u64, low: bits as u64, prefix },
+        }
+    }
+
+    #[inline(always)]
+    fn host(self) -> u128 {
+        u128::from(self.high) << 64 | u128::from(self.low)
+    }
+
+    #[inline(always)]
+    fn bits(self) -> u128 {
+        self.host() & u128::MAX << (128 - self.prefix)
+    }
+
+    /// Appends what `Display` shows, without its machinery for the usual IPv4.
+    pub(crate) fn write<const N: usize>(self, text: &mut SmallVec<[u8; N]>) {
+        let IpAddr::V4(address) = self.address() else { return drop(write!(text, "{self}")) };
+        for octet in address.octets() {
+            itoa::Buffer::new().format(octet).bytes().for_each(|digit| text.push(digit));
+            text.push(b'.');
+        }
+        text.pop();
+    }
+
+    /// The address before grouping.
+    #[inline]
+    pub(crate) fn address(self) -> IpAddr {
+        Ipv6Addr::from_bits(self.host()).to_canonical()
     }
 }
 
@@ -70,24 +115,17 @@ impl Eq for Network {}
 
 impl fmt::Display for Network {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.address {
+        match self.address() {
             IpAddr::V4(address) => address.fmt(f),
             IpAddr::V6(_) => write!(f, "{}/{}", Ipv6Addr::from_bits(self.bits()), self.prefix),
         }
     }
 }
 
-/// The IPv4 address inside a mapped (`::ffff:0:0/96`) or NAT64 (`64:ff9b::/96`) one.
+/// The address, or the IPv4 address that is wrapped in it.
 #[inline]
 pub(crate) fn unwrap_ipv4(address: IpAddr) -> IpAddr {
-    match address {
-        IpAddr::V6(v6)
-            if matches!(v6.to_bits() >> 32, 0xffff | 0x0064_ff9b_0000_0000_0000_0000) =>
-        {
-            Ipv4Addr::from_bits(v6.to_bits() as u32).into()
-        }
-        _ => address,
-    }
+    Network::new(address, 128).address()
 }
 
 impl Key {
@@ -100,6 +138,9 @@ impl Key {
         let mut text = Text::new();
         for part in parts {
             match &part.0 {
+                Form::Text(bytes) if !bytes.contains(&b'|') && !bytes.contains(&b'\\') => {
+                    text.extend_from_slice(bytes)
+                }
                 Form::Text(bytes) => {
                     for &byte in bytes {
                         if matches!(byte, b'|' | b'\\') {
@@ -109,7 +150,7 @@ impl Key {
                     }
                 }
                 Form::Global => text.extend_from_slice(b"\\*"),
-                Form::Address(network) => _ = write!(text, "{network}"),
+                Form::Address(network) => network.write(&mut text),
                 Form::Keyless(network) => _ = write!(text, "\\@{network}"),
             }
             text.push(b'|');
@@ -131,22 +172,27 @@ impl Key {
         }
     }
 
-    /// This key as a rule that groups IPv6 by `prefix` sees it. A rule that is keyed by address also
+    /// Makes it the key that a rule which groups IPv6 by `prefix` sees. A rule that is keyed by address also
     /// takes an address or a network as text, which is how an operator has it.
-    pub(crate) fn regroup(self, prefix: u8, by_address: bool) -> Self {
-        let address = match &self.0 {
-            Form::Address(network) => Some(network.address),
-            Form::Text(text) if by_address => str::from_utf8(text)
-                .ok()
-                .and_then(|text| text.split('/').next()?.trim().parse().ok()),
-            _ => None,
-        };
-        address.map_or(self, |address| Self(Form::Address(Network::new(address, prefix))))
+    #[inline(always)]
+    pub(crate) fn regroup(&mut self, prefix: u8, by_address: bool) {
+        match &mut self.0 {
+            Form::Address(network) => *network = Network::v6(network.host(), prefix),
+            Form::Text(text) if by_address => {
+                let address = str::from_utf8(text)
+                    .ok()
+                    .and_then(|text| text.split('/').next()?.trim().parse().ok());
+                if let Some(address) = address {
+                    self.0 = Form::Address(Network::new(address, prefix));
+                }
+            }
+            _ => {}
+        }
     }
 }
 
 impl Hash for Key {
-    #[inline]
+    #[inline(always)]
     fn hash<H: Hasher>(&self, state: &mut H) {
         match &self.0 {
             Form::Global => state.write_u8(0),
@@ -196,7 +242,7 @@ key_from! {
     u16, u32, u64, u128, usize, i32, i64 => |number| itoa::Buffer::new().format(number).into();
     IpAddr => |ip| Self(Form::Address(Network::new(ip, IPV6_PREFIX)));
     Ipv4Addr, Ipv6Addr => |ip| IpAddr::from(ip).into();
-    SocketAddr => |socket| socket.ip().into();
+    SocketAddr => |socket| Self(Form::Address(Network::of_socket(&socket, IPV6_PREFIX)));
     &Key => |key| key.clone();
     () => |_unit| Self::GLOBAL;
 }

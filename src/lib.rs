@@ -72,3 +72,14 @@ pub use self::{
     quota::Quota,
     store::{Answer, Answers, Charge, Charging, MemoryStore, OnStoreError, Store, StoreError},
 };
+
+/// Without this, the compiler would only say that `FromStr` is missing.
+#[cfg(not(feature = "config"))]
+#[doc(hidden)]
+impl std::str::FromStr for Rules {
+    type Err = Error;
+
+    fn from_str(_: &str) -> Result<Self, Error> {
+        Err(Error::Text("to read rules from text, turn on tower-quota's `config` feature".into()))
+    }
+}

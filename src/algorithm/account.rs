@@ -79,10 +79,10 @@ impl<M: Meter> Account<M> {
         if let Action::Take | Action::Probe | Action::Peek = action {
             let wait = self.meter.wait(pace, need, now);
             reading.allowed = self.blocked == 0 && wait <= patience;
-            if reading.allowed && action == Action::Take {
+            if reading.allowed && matches!(action, Action::Take) {
                 reading.ticket = Ticket { at: now, mark: self.meter.spend(pace, cost, wait, now) };
                 keep = true;
-            } else if !reading.allowed && action != Action::Peek && self.blocked == 0 {
+            } else if !reading.allowed && !matches!(action, Action::Peek) && self.blocked == 0 {
                 self.blocked = pace.block_for;
                 keep |= pace.block_for > 0;
             }

@@ -50,6 +50,7 @@ impl Kind {
         matches!(self, Self::Fixed | Self::Sliding)
     }
 
+    #[inline]
     pub(crate) fn is_bucket(self) -> bool {
         matches!(self, Self::Token | Self::Leaky)
     }
@@ -151,7 +152,14 @@ impl Pace {
         Self { burst, span, ..self }
     }
 
+    /// Whether `need` can ever be there. A limit of 0 refuses even what costs nothing.
+    #[inline(always)]
+    pub(crate) fn can_hold(&self, need: u32) -> bool {
+        need.max(1) <= self.burst
+    }
+
     /// The nanoseconds in which a bucket refills `tokens`.
+    #[inline]
     pub(crate) fn refill(&self, tokens: u32) -> u64 {
         self.span.saturating_mul(tokens.into()).div_ceil(TICKS_PER_NANO)
     }

@@ -9,7 +9,10 @@ use http::{Extensions, HeaderMap, HeaderName};
 use ipnet::{IpNet, Ipv4Net};
 
 use super::forwarded;
-use crate::{error::Error, key::unwrap_ipv4};
+use crate::{
+    error::Error,
+    key::{Network, unwrap_ipv4},
+};
 
 /// The proxies whose word on a client's address is taken: a list of ranges, or a number of hops.
 ///
@@ -88,6 +91,7 @@ enum Trust {
 pub(super) struct Resolver {
     trust: Trust,
     header: HeaderName,
+    ipv6_prefix: u8,
     /// Whether an untrusted proxy needs no more warning.
     warned: AtomicBool,
 }
@@ -96,6 +100,7 @@ impl Resolver {
     pub(super) fn new(
         proxies: Option<&TrustedProxies>,
         header: Option<&str>,
+        ipv6_prefix: u8,
     ) -> Result<Self, Error> {
         let name = header.unwrap_or("x-forwarded-for").trim();
         let header = HeaderName::try_from(name).map_err(|_| {
@@ -109,24 +114,39 @@ impl Resolver {
                     .map_err(|problem| Error::setting("trusted_proxies", problem))?,
             ),
         };
-        Ok(Self { trust, header, warned: proxies.is_some().into() })
+        Ok(Self { trust, header, ipv6_prefix, warned: proxies.is_some().into() })
     }
 
-    #[inline]
-    pub(super) fn client(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<IpAddr> {
-        let peer = peer(extensions).map(|peer| unwrap_ipv4(peer.ip()));
+    #[inline(always)]
+    pub(super) fn trusts_nobody(&self) -> bool {
+        matches!(self.trust, Trust::Nobody)
+    }
+
+    /// The client where no proxy is trusted.
+    #[inline(always)]
+    pub(super) fn peer(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<Network> {
+        let peer = peer(extensions)?;
+        if !headers.is_empty() && !self.warned.load(Relaxed) {
+            self.warn_if_proxied(peer, headers);
+        }
+        Some(Network::of_socket(peer, self.ipv6_prefix))
+    }
+
+    pub(super) fn behind_proxies(
+        &self,
+        headers: &HeaderMap,
+        extensions: &Extensions,
+    ) -> Option<Network> {
+        let peer = peer(extensions).map(|peer| Network::of_socket(peer, self.ipv6_prefix));
         match &self.trust {
-            Trust::Nobody => {
-                if !headers.is_empty() && peer.is_some_and(is_private) && !self.warned.load(Relaxed)
-                {
-                    self.warn_if_proxied(headers);
-                }
-                peer
+            Trust::Nobody => peer,
+            Trust::Ranges(ranges) => {
+                Some(self.walk(headers, peer?, |hop| ranges.contains(hop.address())))
             }
-            Trust::Ranges(ranges) => Some(self.walk(headers, peer?, |hop| ranges.contains(hop))),
             &Trust::Hops(mut hops) => {
                 // With no peer and no readable hop, all such requests share one address.
-                let peer = peer.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+                let peer =
+                    peer.unwrap_or(Network::new(Ipv4Addr::UNSPECIFIED.into(), self.ipv6_prefix));
                 Some(
                     self.walk(headers, peer, |_| {
                         hops.checked_sub(1).map(|rest| hops = rest).is_some()
@@ -140,21 +160,22 @@ impl Resolver {
     fn walk(
         &self,
         headers: &HeaderMap,
-        peer: IpAddr,
-        mut trusted: impl FnMut(IpAddr) -> bool,
-    ) -> IpAddr {
+        peer: Network,
+        mut trusted: impl FnMut(Network) -> bool,
+    ) -> Network {
         let mut hops = forwarded::hops(headers, &self.header);
         let mut client = peer;
         while trusted(client)
             && let Some(Some(hop)) = hops.next()
         {
-            client = unwrap_ipv4(hop);
+            client = Network::new(hop, self.ipv6_prefix);
         }
         client
     }
 
-    fn warn_if_proxied(&self, headers: &HeaderMap) {
-        if headers.contains_key(&self.header) && !self.warned.swap(true, Relaxed) {
+    fn warn_if_proxied(&self, peer: &SocketAddr, headers: &HeaderMap) {
+        let private = is_private(Network::of_socket(peer, 128).address());
+        if private && headers.contains_key(&self.header) && !self.warned.swap(true, Relaxed) {
             tracing::warn!(
                 header = self.header.as_str(),
                 "a private peer sent a forwarding header but no proxy is trusted, so all clients behind it \
@@ -176,7 +197,7 @@ fn is_private(address: IpAddr) -> bool {
 
 /// The socket's peer, wherever this kind of server leaves it.
 #[inline]
-fn peer(extensions: &Extensions) -> Option<SocketAddr> {
+fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
     #[cfg(feature = "axum")]
     use axum::extract::{ConnectInfo, connect_info::MockConnectInfo};
     #[cfg(feature = "tonic")]
@@ -188,12 +209,12 @@ fn peer(extensions: &Extensions) -> Option<SocketAddr> {
 
     let peer = None;
     #[cfg(feature = "axum")]
-    let peer = peer.or_else(|| extensions.get().map(|&ConnectInfo(peer)| peer));
+    let peer = peer.or_else(|| extensions.get().map(|ConnectInfo(peer)| peer));
     #[cfg(feature = "tonic")]
     let peer = peer
-        .or_else(|| extensions.get::<TcpConnectInfo>()?.remote_addr())
-        .or_else(|| extensions.get::<TlsConnectInfo>()?.get_ref().remote_addr());
+        .or_else(|| extensions.get::<TcpConnectInfo>()?.remote_addr.as_ref())
+        .or_else(|| extensions.get::<TlsConnectInfo>()?.get_ref().remote_addr.as_ref());
     #[cfg(feature = "axum")]
-    let peer = peer.or_else(|| extensions.get().map(|&MockConnectInfo(peer)| peer));
-    peer.or_else(|| extensions.get().copied())
+    let peer = peer.or_else(|| extensions.get().map(|MockConnectInfo(peer)| peer));
+    peer.or_else(|| extensions.get())
 }

@@ -3,19 +3,19 @@
 
 use std::fmt::Write;
 
-use http::{HeaderMap, HeaderName, HeaderValue, header::Entry};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use smallvec::SmallVec;
 
 use crate::{
     algorithm::Kind,
     clock::{Clock, SECOND},
-    limiter::{Check, Limit},
+    limiter::Limit,
     quota::Quota,
 };
 
-static POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
-static STATE: HeaderName = HeaderName::from_static("ratelimit");
+const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+const STATE: HeaderName = HeaderName::from_static("ratelimit");
 static X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 static X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 static X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
@@ -47,8 +47,15 @@ pub enum Headers {
 pub(super) struct Labels {
     /// `"name";r=`
     state: Box<[u8]>,
-    /// One for each tier.
-    policies: Box<[HeaderValue]>,
+    /// Whether there is a time at which more quota comes.
+    resets: bool,
+    tiers: Box<[Terms]>,
+}
+
+#[derive(Debug)]
+struct Terms {
+    policy: HeaderValue,
+    limit: u32,
 }
 
 impl Labels {
@@ -56,11 +63,15 @@ impl Labels {
         // A structured string is ASCII, so other text is percent-encoded.
         let ascii = utf8_percent_encode(limit.name(), CONTROLS).to_string();
         let name = format!("\"{}\"", ascii.replace('\\', "\\\\").replace('"', "\\\""));
-        let policies = limit
-            .tiers()
-            .iter()
-            .map(|tier| value(policy(&name, tier.quota, tier.pace.burst).as_bytes()));
-        Self { state: format!("{name};r=").into_bytes().into(), policies: policies.collect() }
+        let tiers = limit.tiers().iter().map(|tier| Terms {
+            policy: value(policy(&name, tier.quota, tier.pace.burst).as_bytes()),
+            limit: tier.quota.map_or(tier.pace.burst, |quota| quota.count()),
+        });
+        Self {
+            state: format!("{name};r=").into_bytes().into(),
+            resets: limit.tiers()[0].pace.kind != Kind::Slots,
+            tiers: tiers.collect(),
+        }
     }
 }
 
@@ -84,7 +95,59 @@ fn value(text: &[u8]) -> HeaderValue {
     HeaderValue::from_bytes(text).unwrap_or(const { HeaderValue::from_static("") })
 }
 
-type Text = SmallVec<[u8; 128]>;
+/// Where a client stands under one rule.
+#[derive(Clone, Copy)]
+pub(super) struct Shown<'a> {
+    pub labels: &'a Labels,
+    pub tier: usize,
+    pub refuses: bool,
+    pub remaining: u32,
+    /// Nanoseconds until there is more.
+    pub next: u64,
+}
+
+/// Room for a name that is escaped in full, and for both numbers.
+const ITEM: usize = 448;
+
+impl Shown<'_> {
+    /// Passes its item of the `RateLimit` field to `take`. It is written from the right, as digits come.
+    #[inline(always)]
+    fn item<R>(&self, take: impl FnOnce(&[u8]) -> R) -> R {
+        #[inline(always)]
+        fn write<'a>(shown: &Shown<'_>, text: &'a mut [u8]) -> &'a [u8] {
+            let mut start = text.len();
+            if shown.labels.resets {
+                start = put_digits(text, start, shown.next.div_ceil(SECOND)) - 3;
+                text[start..start + 3].copy_from_slice(b";t=");
+            }
+            let end = put_digits(text, start, shown.remaining.into());
+            let start = end - shown.labels.state.len();
+            text[start..end].copy_from_slice(&shown.labels.state);
+            &text[start..]
+        }
+        match self.labels.state.len() {
+            ..=40 => take(write(self, &mut [0; 64])),
+            _ => take(write(self, &mut [0; ITEM])),
+        }
+    }
+
+    fn terms(&self) -> &Terms {
+        &self.labels.tiers[self.tier]
+    }
+}
+
+/// Writes `number` so that it ends at `end`, and returns where it starts.
+#[inline(always)]
+fn put_digits(text: &mut [u8], mut end: usize, mut number: u64) -> usize {
+    loop {
+        end -= 1;
+        text[end] = b'0' + (number % 10) as u8;
+        number /= 10;
+        if number == 0 {
+            return end;
+        }
+    }
+}
 
 /// One response's fields, ready to be added to it.
 #[derive(Debug, Default)]
@@ -103,80 +166,63 @@ pub(crate) enum Fields {
 }
 
 impl Fields {
-    #[inline]
-    pub(super) fn new<'a, 'c: 'a>(
-        style: Headers,
-        clock: &Clock,
-        shown: impl Iterator<Item = (&'a Labels, &'a Check<'c>)> + Clone,
-    ) -> Self {
+    #[inline(always)]
+    pub(super) fn of_one(style: Headers, clock: &Clock, shown: Shown<'_>) -> Self {
         match style {
             Headers::None => Self::None,
-            Headers::Ietf => Self::ietf(shown),
-            Headers::XRateLimit => {
-                let tightest = shown
-                    .map(|(_, check)| check)
-                    .min_by_key(|check| (!check.refuses(), check.remaining()));
-                tightest.map_or(Self::None, |check| Self::XRateLimit {
-                    limit: check
-                        .tier()
-                        .1
-                        .quota
-                        .map_or(check.tier().1.pace.burst, |quota| quota.count()),
-                    remaining: check.remaining(),
-                    reset: clock.wall().saturating_add(check.next()).div_ceil(SECOND),
-                })
+            Headers::Ietf => {
+                Self::Ietf { policy: shown.terms().policy.clone(), state: shown.item(value) }
             }
+            Headers::XRateLimit => Self::XRateLimit {
+                limit: shown.terms().limit,
+                remaining: shown.remaining,
+                reset: clock.wall().saturating_add(shown.next).div_ceil(SECOND),
+            },
         }
     }
 
-    #[inline]
-    fn ietf<'a, 'c: 'a>(shown: impl Iterator<Item = (&'a Labels, &'a Check<'c>)> + Clone) -> Self {
-        let mut state = Text::new();
-        let mut number = itoa::Buffer::new();
-        for (labels, check) in shown.clone() {
-            if !state.is_empty() {
-                state.extend_from_slice(b", ");
+    pub(super) fn of_all<'a>(
+        style: Headers,
+        clock: &Clock,
+        all: impl Iterator<Item = Shown<'a>> + Clone,
+    ) -> Self {
+        if style == Headers::Ietf && all.clone().nth(1).is_some() {
+            let (mut policy, mut state) = (List::default(), List::default());
+            for shown in all {
+                policy.push(shown.terms().policy.as_bytes());
+                shown.item(|item| state.push(item));
             }
-            state.extend_from_slice(&labels.state);
-            state.extend_from_slice(number.format(check.remaining()).as_bytes());
-            if check.tier().1.pace.kind != Kind::Slots {
-                state.extend_from_slice(b";t=");
-                state.extend_from_slice(number.format(check.next().div_ceil(SECOND)).as_bytes());
-            }
+            return Self::Ietf { policy: value(&policy.0), state: value(&state.0) };
         }
-        let mut policies = shown.map(|(labels, check)| &labels.policies[check.tier().0]).peekable();
-        let policy = match (policies.next(), policies.peek()) {
-            (None, _) => return Self::None,
-            (Some(only), None) => only.clone(),
-            (Some(first), Some(_)) => join(first, policies),
-        };
-        Self::Ietf { policy, state: value(&state) }
+        let tightest = all.min_by_key(|shown| (!shown.refuses, shown.remaining));
+        tightest.map_or(Self::None, |shown| Self::of_one(style, clock, shown))
     }
 
     /// Adds the fields to those that an inner layer may have set.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add_to(self, headers: &mut HeaderMap) {
         match self {
             Self::None => {}
             Self::Ietf { policy, state } => {
-                add_items(headers, &POLICY, policy);
-                add_items(headers, &STATE, state);
+                add_items(headers, || POLICY, policy);
+                add_items(headers, || STATE, state);
             }
             Self::XRateLimit { limit, remaining, reset } => {
-                let inner = headers
-                    .get(&X_REMAINING)
-                    .and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
-                if inner.is_none_or(|inner| remaining < inner) {
-                    for (name, number) in [
-                        (&X_LIMIT, limit.into()),
-                        (&X_REMAINING, remaining.into()),
-                        (&X_RESET, reset),
-                    ] {
-                        // A response whose map is full goes without.
-                        let _ = headers.try_insert(name, number_value(number));
-                    }
-                }
+                add_tightest(headers, limit, remaining, reset)
             }
+        }
+    }
+}
+
+fn add_tightest(headers: &mut HeaderMap, limit: u32, remaining: u32, reset: u64) {
+    let inner =
+        headers.get(&X_REMAINING).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+    if inner.is_none_or(|inner| remaining < inner) {
+        for (name, number) in
+            [(&X_LIMIT, limit.into()), (&X_REMAINING, remaining.into()), (&X_RESET, reset)]
+        {
+            // A response whose map is full goes without.
+            let _ = headers.try_insert(name, number_value(number));
         }
     }
 }
@@ -186,21 +232,30 @@ pub(super) fn number_value(number: u64) -> HeaderValue {
     value(itoa::Buffer::new().format(number).as_bytes())
 }
 
-fn join<'a>(first: &HeaderValue, rest: impl Iterator<Item = &'a HeaderValue>) -> HeaderValue {
-    let mut list = Text::from_slice(first.as_bytes());
-    for items in rest {
-        list.extend_from_slice(b", ");
-        list.extend_from_slice(items.as_bytes());
+#[derive(Default)]
+struct List(SmallVec<[u8; 256]>);
+
+impl List {
+    #[inline]
+    fn push(&mut self, items: &[u8]) {
+        if !self.0.is_empty() {
+            self.0.extend_from_slice(b", ");
+        }
+        self.0.extend_from_slice(items);
     }
-    value(&list)
 }
 
-/// One line, since many clients read only the first.
-#[inline]
-fn add_items(headers: &mut HeaderMap, name: &HeaderName, items: HeaderValue) {
-    match headers.try_entry(name) {
-        Ok(Entry::Vacant(entry)) => _ = entry.try_insert(items),
-        Ok(Entry::Occupied(mut entry)) => _ = entry.insert(join(&items, entry.iter())),
-        Err(_) => {}
+#[inline(always)]
+fn add_items(headers: &mut HeaderMap, name: impl Fn() -> HeaderName, items: HeaderValue) {
+    if let Ok(true) = headers.try_append(name(), items) {
+        join_lines(headers, name());
     }
+}
+
+/// Makes one line of a field, with ours, the last, first. Many clients read only one.
+#[cold]
+fn join_lines(headers: &mut HeaderMap, name: HeaderName) {
+    let (mut lines, mut list) = (headers.get_all(&name).into_iter(), List::default());
+    lines.next_back().into_iter().chain(lines).for_each(|line| list.push(line.as_bytes()));
+    let _ = headers.try_insert(name, value(&list.0));
 }

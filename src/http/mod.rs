@@ -1,6 +1,7 @@
 //! Rules and what they match, keys, the client's address, and a verdict as HTTP or gRPC.
 
 mod address;
+mod alone;
 
 mod count;
 pub mod extract;
@@ -11,6 +12,7 @@ mod matcher;
 mod path;
 mod path_index;
 mod refusal;
+mod respond;
 mod rule;
 mod rule_set;
 mod rules;
@@ -34,7 +36,7 @@ pub(crate) use self::{
     count::{Count, Ending},
     fields::Fields,
     refusal::OnRefusal,
-    rule_set::{Pass, RuleSet},
+    rule_set::{Pass, RuleSet, Selection},
     rules::{Settings, settings_setters},
     source::{AsyncExtractor, Extractors},
 };

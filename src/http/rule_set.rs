@@ -1,4 +1,4 @@
-//! The rules in force: from a request to its checks, and from decided checks to what the client sees.
+//! The rules in force: from a request to its checks.
 
 use std::{
     borrow::Cow,
@@ -6,18 +6,17 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, Response, request::Parts};
+use http::{Request, request::Parts};
 use smallvec::SmallVec;
 
 use super::{
     address::Resolver,
     count::Count,
     extract::Extracted,
-    fields::{Fields, Headers, Labels},
-    grpc,
+    fields::{Headers, Labels},
     matcher::Matchers,
     path_index::PathIndex,
-    refusal::{self, OnRefusal, Rejection},
+    refusal::Rejection,
     rules::{Checked, Rules},
     selector::{self, Keyless, Selector},
     source::{AsyncExtractor, Extractors},
@@ -26,32 +25,35 @@ use super::{
 use crate::{
     algorithm::Kind,
     clock::Clock,
-    decision::Reason,
     error::Error,
-    limiter::{Check, Checks, Keying, Limit, Spec, verdict::Denial},
+    limiter::{Check, Checks, Keying, Limit, Spec},
 };
 
-struct Active {
-    selector: Selector,
-    limit: Arc<Limit>,
+pub(crate) type Selection = SmallVec<[u32; 8]>;
+
+pub(super) struct Active {
+    pub selector: Selector,
+    pub limit: Arc<Limit>,
+    /// Whether it takes the short way when it is the only rule to match.
+    pub decides_alone: bool,
     /// `None` for a rule that clients are not told of.
-    labels: Option<Labels>,
+    pub labels: Option<Labels>,
     reserves: bool,
     /// The usual body of a refusal by this rule alone.
-    problem: OnceLock<Bytes>,
+    pub problem: OnceLock<Bytes>,
 }
 
 pub(crate) struct RuleSet {
-    rules: Vec<Active>,
+    pub(super) rules: Vec<Active>,
     /// The rules that have no path.
     everywhere: Vec<u32>,
     /// Each pattern of the others, as its rule and its place in that rule.
     by_path: Option<PathIndex<(u32, u32)>>,
     exempt: Matchers,
     priority: Matchers,
-    resolver: Resolver,
-    headers: Headers,
-    clock: Clock,
+    pub(super) resolver: Resolver,
+    pub(super) headers: Headers,
+    pub(super) clock: Clock,
     said_no_address: AtomicBool,
 }
 
@@ -88,6 +90,9 @@ impl RuleSet {
             let labels =
                 (!spec.shadow && spec.kind() != Kind::Breaker).then(|| Labels::new(&limit));
             active.push(Active {
+                decides_alone: limit.decides_alone()
+                    && selector.awaits.is_empty()
+                    && selector.count.is_none(),
                 selector,
                 limit,
                 labels,
@@ -122,25 +127,33 @@ impl RuleSet {
         RequestView::of_parts(parts, &self.resolver)
     }
 
-    /// Adds a check for each rule that applies, in the order of the rules.
+    /// The rules whose paths match, in order. `room` holds them if they are not the same for all.
+    #[inline(always)]
+    pub(crate) fn select<'a>(
+        &'a self,
+        request: &RequestView<'_>,
+        room: &'a mut Selection,
+    ) -> &'a [u32] {
+        match &self.by_path {
+            _ if self.exempt.matches(request) => &[],
+            None => &self.everywhere,
+            Some(by_path) => {
+                self.match_paths(by_path, request, room);
+                room
+            }
+        }
+    }
+
+    /// Adds a check for each of the selected rules that applies.
     #[inline]
     pub(crate) fn collect<'a>(
         &'a self,
+        indices: &[u32],
         request: &RequestView<'_>,
         mut pass: Pass<'_>,
         checks: &mut Checks<'a>,
     ) -> Result<(), Box<Rejection>> {
-        if self.exempt.matches(request) {
-            return Ok(());
-        }
-        let matching;
-        let indices = match &self.by_path {
-            None => &self.everywhere[..],
-            Some(by_path) => {
-                matching = self.matching(by_path, request);
-                &matching[..]
-            }
-        };
+        checks.reserve(indices.len());
         for &index in indices {
             let Active { selector, limit, reserves, .. } = &self.rules[index as usize];
             if !selector.applies(request) {
@@ -169,27 +182,21 @@ impl RuleSet {
                 );
                 Ok(())
             });
-            let rejection = match found {
-                Ok(()) | Err(Keyless::Skip) => continue,
-                Err(Keyless::NoAddress) => {
-                    selector::no_address(limit.name(), &self.said_no_address)
-                }
-                Err(Keyless::Rejected(rejection)) => rejection,
-            };
-            if !limit.is_shadow() {
+            if let Some(rejection) = found.err().and_then(|keyless| self.reject(limit, keyless)) {
                 return Err(rejection);
             }
         }
         Ok(())
     }
 
-    fn matching(
+    fn match_paths(
         &self,
         by_path: &PathIndex<(u32, u32)>,
         request: &RequestView<'_>,
-    ) -> SmallVec<[u32; 8]> {
+        matching: &mut Selection,
+    ) {
         let paths @ (raw, normal) = request.paths();
-        let mut matching = SmallVec::from_slice(&self.everywhere);
+        matching.extend(self.everywhere.iter().copied());
         let mut consider = |(rule, place): (u32, u32)| {
             if self.rules[rule as usize].selector.patterns[place as usize].limits(paths) {
                 matching.push(rule);
@@ -199,13 +206,25 @@ impl RuleSet {
         if !std::ptr::eq(raw, normal) {
             by_path.find(normal, &mut consider);
         }
-        matching.sort_unstable();
-        matching.dedup();
-        matching
+        if matching.len() > 1 {
+            matching.sort_unstable();
+            matching.dedup();
+        }
+    }
+
+    /// The answer to a request that has no key for `limit`, unless that only skips the rule.
+    #[cold]
+    pub(super) fn reject(&self, limit: &Limit, keyless: Keyless) -> Option<Box<Rejection>> {
+        let rejection = match keyless {
+            Keyless::Skip => return None,
+            Keyless::NoAddress => selector::no_address(limit.name(), &self.said_no_address),
+            Keyless::Rejected(rejection) => rejection,
+        };
+        (!limit.is_shadow()).then_some(rejection)
     }
 
     #[inline]
-    fn rule_of(&self, check: &Check<'_>) -> &Active {
+    pub(super) fn rule_of(&self, check: &Check<'_>) -> &Active {
         &self.rules[check.label as usize]
     }
 
@@ -213,47 +232,5 @@ impl RuleSet {
     #[inline]
     pub(crate) fn count(&self, check: &Check<'_>) -> Option<&Arc<Count>> {
         self.rule_of(check).selector.count.as_ref()
-    }
-
-    #[inline]
-    pub(crate) fn fields(&self, checks: &[Check<'_>]) -> Fields {
-        let shown =
-            checks.iter().filter_map(|check| Some((self.rule_of(check).labels.as_ref()?, check)));
-        Fields::new(self.headers, &self.clock, shown)
-    }
-
-    pub(crate) fn refuse(
-        &self,
-        request: &RequestView<'_>,
-        checks: &[Check<'_>],
-        denial: Denial,
-        callback: Option<&OnRefusal>,
-    ) -> Response<Bytes> {
-        let Denial { reason, wait } = denial;
-        let refusing =
-            || checks.iter().filter(|check| check.refuses()).map(|check| self.rule_of(check));
-        let is_grpc = grpc::is_grpc(request.headers());
-        let canned =
-            refusing().find_map(|rule| rule.selector.response.as_ref()).filter(|_| !is_grpc);
-        let mut response = match (canned, callback) {
-            (Some(canned), _) => canned.response(reason),
-            (_, Some(callback)) => callback.0(&denial.refusal(checks), request),
-            _ if is_grpc => grpc::refusal(request.headers(), reason, refusal::title(reason), wait),
-            _ => {
-                let problem =
-                    || refusal::problem(reason, refusing().map(|rule| &**rule.limit.name()));
-                let mut rules = refusing();
-                let alone = rules.next().filter(|_| rules.next().is_none());
-                let usual =
-                    alone.filter(|_| reason != Reason::Impossible && !reason.is_unavailable());
-                refusal::with_problem(
-                    reason,
-                    usual.map_or_else(problem, |rule| rule.problem.get_or_init(problem).clone()),
-                )
-            }
-        };
-        refusal::add_retry_after(response.headers_mut(), wait);
-        self.fields(checks).add_to(response.headers_mut());
-        response
     }
 }

@@ -157,6 +157,7 @@ impl Rules {
             resolver: Resolver::new(
                 settings.trusted_proxies.as_ref(),
                 settings.forwarded_header.as_deref(),
+                ipv6_prefix,
             )?,
             selectors: self
                 .list

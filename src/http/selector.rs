@@ -1,11 +1,8 @@
 //! The HTTP side of one rule, checked: which requests it takes, and their key, cost and plan.
 
-use std::{
-    net::IpAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use http::StatusCode;
@@ -44,7 +41,7 @@ pub(super) struct Selector {
 }
 
 /// Why a rule has no key for a request.
-pub(super) enum Keyless {
+pub(crate) enum Keyless {
     Skip,
     NoAddress,
     Rejected(Box<Rejection>),
@@ -120,6 +117,11 @@ impl Selector {
         })
     }
 
+    #[inline(always)]
+    pub(super) fn is_by_address(&self) -> bool {
+        matches!(self.key, Source::Ip)
+    }
+
     /// Whether the rule applies to a request whose path it is known to match.
     #[inline]
     pub(super) fn applies(&self, request: &RequestView<'_>) -> bool {
@@ -134,7 +136,7 @@ impl Selector {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn plan(
         &self,
         request: &RequestView<'_>,
@@ -144,7 +146,7 @@ impl Selector {
         found(plan.read(request, &Known { patterns: &self.patterns, awaited }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn key(
         &self,
         request: &RequestView<'_>,
@@ -162,14 +164,13 @@ impl Selector {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn address(
         &self,
         request: &RequestView<'_>,
         form: impl Fn(Network) -> Form,
     ) -> Result<Key, Keyless> {
-        let grouped = |address: IpAddr| Key(form(Network::new(address, self.keying.ipv6_prefix)));
-        request.client_ip().map(grouped).ok_or(Keyless::NoAddress)
+        request.network().map(|network| Key(form(network))).ok_or(Keyless::NoAddress)
     }
 
     fn part(
@@ -179,7 +180,10 @@ impl Selector {
         known: &Known<'_>,
     ) -> Result<Key, Keyless> {
         match (found(source.read(request, known))?, self.on_missing_key) {
-            (Some(key), _) => Ok(key.regroup(self.keying.ipv6_prefix, false)),
+            (Some(mut key), _) => {
+                key.regroup(self.keying.ipv6_prefix, false);
+                Ok(key)
+            }
             (None, _) if matches!(source, Source::Ip) => Err(Keyless::NoAddress),
             (None, OnMissingKey::Ip) => self.address(request, Form::Keyless),
             (None, OnMissingKey::Skip) => Err(Keyless::Skip),

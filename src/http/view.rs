@@ -1,10 +1,15 @@
 //! A request without its body.
 
-use std::{cell::OnceCell, fmt, net::IpAddr};
+use std::{
+    cell::{Cell, OnceCell},
+    fmt,
+    net::IpAddr,
+};
 
 use http::{Extensions, HeaderMap, Method, Request, Uri, request::Parts};
 
 use super::{address::Resolver, path};
+use crate::key::Network;
 
 /// What an extractor or a callback sees of a request.
 ///
@@ -20,7 +25,8 @@ pub struct RequestView<'a> {
     headers: &'a HeaderMap,
     extensions: &'a Extensions,
     resolver: &'a Resolver,
-    client: OnceCell<Option<IpAddr>>,
+    /// The client, once a proxy's header has been read for it.
+    client: Cell<Option<Network>>,
     path: OnceCell<(&'a str, Option<String>)>,
 }
 
@@ -54,7 +60,7 @@ impl<'a> RequestView<'a> {
             headers,
             extensions,
             resolver,
-            client: OnceCell::new(),
+            client: Cell::new(None),
             path: OnceCell::new(),
         }
     }
@@ -95,9 +101,19 @@ impl<'a> RequestView<'a> {
 
     /// The client's address, through the trusted proxies and before IPv6 grouping. `None` if the server
     /// does not pass on its peer's address.
-    #[inline]
     pub fn client_ip(&self) -> Option<IpAddr> {
-        *self.client.get_or_init(|| self.resolver.client(self.headers, self.extensions))
+        self.network().map(Network::address)
+    }
+
+    #[inline(always)]
+    pub(super) fn network(&self) -> Option<Network> {
+        if self.resolver.trusts_nobody() {
+            return self.resolver.peer(self.headers, self.extensions);
+        }
+        if self.client.get().is_none() {
+            self.client.set(self.resolver.behind_proxies(self.headers, self.extensions));
+        }
+        self.client.get()
     }
 
     /// The path as it was sent, and normalised.

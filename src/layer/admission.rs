@@ -9,7 +9,7 @@ use http::{Extensions, Response, request::Parts};
 use super::{handle::Shared, hold::Hold};
 use crate::{
     decision::Verdict,
-    http::{AsyncExtractor, Fields, Pass, RequestView, RuleSet},
+    http::{AsyncExtractor, Fields, Pass, RequestView, RuleSet, Selection},
     limiter::{Check, Checks, attempt::Attempt, verdict},
 };
 
@@ -67,7 +67,12 @@ pub(super) async fn await_verdict(
         {
             let (view, mut rest) = (rules.view_parts(&parts), Checks::new());
             rules
-                .collect(&view, Pass::Second(&awaited), &mut rest)
+                .collect(
+                    rules.select(&view, &mut Selection::new()),
+                    &view,
+                    Pass::Second(&awaited),
+                    &mut rest,
+                )
                 .map_err(|rejection| rejection.response(&view))?;
             attempt.complete(rest);
         }

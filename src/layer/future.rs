@@ -14,8 +14,11 @@ use tower_service::Service;
 use super::{
     admission::Admission,
     body::ResponseBody,
+    hold::Hold,
     waiting::{Waited, Waiting},
 };
+
+use crate::http::Fields;
 
 type WaitingRequest<S, B> = Waiting<S, B, (Parts, Admission), Response<Bytes>>;
 
@@ -67,7 +70,13 @@ where
         loop {
             match state.as_mut().project() {
                 StateProjection::Running { future, admission } => {
-                    return Poll::Ready(respond(ready!(future.poll(cx)), admission));
+                    // If the service panics, unwinding drops the hold, which then counts a failure.
+                    let hold = admission.hold.take();
+                    let Poll::Ready(result) = future.poll(cx) else {
+                        admission.hold = hold;
+                        return Poll::Pending;
+                    };
+                    return Poll::Ready(respond(result, &mut admission.fields, hold));
                 }
                 StateProjection::Refused { response } => {
                     return Poll::Ready(Ok(std::mem::take(response).map(ResponseBody::ours)));
@@ -88,18 +97,19 @@ where
     }
 }
 
-#[inline]
+#[inline(always)]
 fn respond<B, E>(
     result: Result<Response<B>, E>,
-    admission: &mut Admission,
+    fields: &mut Fields,
+    hold: Option<Box<Hold>>,
 ) -> Result<Response<ResponseBody<B>>, E> {
-    let hold = admission.hold.take();
     match result {
-        Ok(response) => {
-            let (mut head, body) = response.into_parts();
-            let hold = hold.and_then(|hold| hold.responded(head.status, &head.headers));
-            std::mem::take(&mut admission.fields).add_to(&mut head.headers);
-            Ok(Response::from_parts(head, ResponseBody::inner(body, hold)))
+        Ok(mut response) => {
+            let hold = hold.and_then(|hold| hold.responded(response.status(), response.headers()));
+            if !matches!(fields, Fields::None) {
+                std::mem::take(fields).add_to(response.headers_mut());
+            }
+            Ok(response.map(|body| ResponseBody::inner(body, hold)))
         }
         Err(error) => {
             hold.into_iter().for_each(|mut hold| hold.failed());

@@ -147,8 +147,13 @@ impl<S: Service<R>, R> Future for KeyedFuture<S, R> {
         loop {
             match state.as_mut().project() {
                 StateProjection::Running { future, receipt } => {
-                    let result = ready!(future.poll(cx));
-                    if let Some(mut receipt) = receipt.take() {
+                    // If the service panics, unwinding drops the receipt, which then counts a failure.
+                    let held = receipt.take();
+                    let Poll::Ready(result) = future.poll(cx) else {
+                        *receipt = held;
+                        return Poll::Pending;
+                    };
+                    if let Some(mut receipt) = held {
                         receipt.settle(false, Some(result.is_err()));
                     }
                     return Poll::Ready(result.map_err(KeyedError::Inner));

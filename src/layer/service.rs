@@ -1,13 +1,22 @@
 //! The service for HTTP and gRPC.
 
-use std::task::{Context, Poll};
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use http::{Request, Response};
 use tower_service::Service;
 
-use super::{Http, admission, body::ResponseBody, future::ResponseFuture, waiting::Waiting};
+use super::{
+    Http,
+    admission::{self, Admission},
+    body::ResponseBody,
+    future::ResponseFuture,
+    waiting::Waiting,
+};
 use crate::{
-    http::Pass,
+    http::{Fields, Pass, RuleSet, Selection},
     limiter::{
         Check, Checks,
         attempt::{self, Attempt, Reach},
@@ -37,12 +46,54 @@ where
         self.inner.poll_ready(cx)
     }
 
-    fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
-        let shared = &self.limits.0;
+    #[inline]
+    fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
+        let shared = &*self.limits.0;
         let rules = shared.rules.load();
+        let (mut room, mut fields) = (Selection::new(), Fields::None);
+        let general = {
+            let view = rules.view(&request);
+            let selected = rules.select(&view, &mut room);
+            match rules.sole(selected) {
+                _ if shared.expose_verdict => Some(selected),
+                Some(sole) if shared.on_refusal.is_none() => {
+                    if let Err(stop) = sole.decide(&view, &mut fields)
+                        && let Some(response) =
+                            sole.respond(&view, stop, std::mem::take(&mut fields))
+                    {
+                        return ResponseFuture::refused(response);
+                    }
+                    None
+                }
+                _ => Some(selected).filter(|selected| !selected.is_empty()),
+            }
+        };
+        match general {
+            Some(selected) => self.call_with_checks(&rules, selected, request),
+            None => {
+                ResponseFuture::running(self.inner.call(request), Admission { fields, hold: None })
+            }
+        }
+    }
+}
+
+impl<S: Clone> RateLimit<S> {
+    #[inline(never)]
+    fn call_with_checks<B>(
+        &mut self,
+        rules: &Arc<RuleSet>,
+        selected: &[u32],
+        mut request: Request<B>,
+    ) -> ResponseFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
+        let shared = &self.limits.0;
         let (mut checks, mut futures) = (Checks::new(), Vec::new());
         let view = rules.view(&request);
-        if let Err(rejection) = rules.collect(&view, Pass::First(&mut futures), &mut checks) {
+        if let Err(rejection) =
+            rules.collect(selected, &view, Pass::First(&mut futures), &mut checks)
+        {
             return ResponseFuture::refused(rejection.response(&view));
         }
         let reach = if futures.is_empty() { Reach::Whole } else { Reach::Part };
@@ -55,11 +106,11 @@ where
                 admission::await_verdict(shared.clone(), rules.clone(), parts, attempt, futures);
             return ResponseFuture::waiting(Waiting::new(Box::pin(verdict), &mut self.inner, body));
         }
-        if let Some(response) = admission::refusal(shared, &rules, &view, &checks) {
+        if let Some(response) = admission::refusal(shared, rules, &view, &checks) {
             return ResponseFuture::refused(response);
         }
         drop(view);
-        let admission = admission::admit(shared, &rules, request.extensions_mut(), &mut checks);
+        let admission = admission::admit(shared, rules, request.extensions_mut(), &mut checks);
         ResponseFuture::running(self.inner.call(request), admission)
     }
 }

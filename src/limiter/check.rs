@@ -106,7 +106,7 @@ impl<'a> Check<'a> {
         if reserve > 0 && !priority {
             check.keep_back(reserve);
         }
-        if check.step.need > pace.burst || pace.burst == 0 {
+        if !pace.can_hold(check.step.need) {
             check.stage = Stage::Refused(Reason::Impossible);
         } else if check.limit.adaptive {
             check.lower();

@@ -171,6 +171,7 @@ impl Limit {
         &self.standing
     }
 
+    #[inline]
     pub(crate) fn tiers(&self) -> &[Tier] {
         &self.tiers
     }
@@ -181,8 +182,11 @@ impl Limit {
     }
 
     /// The index of the tier that holds for `key`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn tier_for(&self, key: &Key, plan: Option<&Key>) -> u32 {
+        if self.tiers.len() == 1 {
+            return 0;
+        }
         let by_plan = || self.plans.get(plan?);
         self.overrides.get(key).or_else(by_plan).copied().unwrap_or(0)
     }

@@ -3,6 +3,7 @@
 //! A `Spec` is built into a `Limit`. Each request makes one `Check` for each limit that applies, and an
 //! `attempt` carries those to a verdict. A check that has to be settled later becomes a `Receipt`.
 
+mod alone;
 pub(crate) mod attempt;
 mod builder;
 mod check;

@@ -67,8 +67,10 @@ impl Keying {
         Self { form: String::new(), wide: false, ipv6_prefix: IPV6_PREFIX }
     }
 
-    pub(super) fn regroup(&self, key: Key) -> Key {
-        key.regroup(self.ipv6_prefix, self.form == "ip")
+    #[inline(always)]
+    pub(super) fn regroup(&self, mut key: Key) -> Key {
+        key.regroup(self.ipv6_prefix, self.form == "ip");
+        key
     }
 }
 

@@ -59,7 +59,7 @@ impl Entry {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn throttles(step: &Step, reading: &Reading) -> bool {
-    reading.blocked || (!reading.allowed && step.action != Action::Peek)
+    reading.blocked || (!reading.allowed && !matches!(step.action, Action::Peek))
 }

@@ -91,7 +91,7 @@ impl Table {
         self.packs.store(packs, Relaxed);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn id(&self, key: &Key, shard: Option<u16>) -> Id {
         let mut hasher = self.hasher.build_hasher();
         key.hash(&mut hasher);
@@ -103,15 +103,27 @@ impl Table {
 
     #[inline]
     pub(crate) fn apply(&self, id: Id, step: &Step) -> Reading {
+        self.apply_then(id, step, |reading| *reading)
+    }
+
+    /// Does `step`, and returns the part of its reading that `pick` takes. Picking before the two ways
+    /// meet lets a packed bucket's reading stay in registers.
+    #[inline(always)]
+    pub(crate) fn apply_then<R>(&self, id: Id, step: &Step, pick: impl Fn(&Reading) -> R) -> R {
         let now = self.now();
-        let packed = self.shard(id).lock().apply_packed(id, step, now);
-        match packed {
-            Some(reading) => {
+        if Shard::applies_packed(step) && self.packs.load(Relaxed) {
+            let picked = self.shard(id).lock().apply_packed(id, step, now, &pick);
+            if let Some(picked) = picked {
                 self.tidy(now);
-                reading
+                return picked;
             }
-            None => self.edit_at(id, &step.pace, now, |entry, now| entry.apply(step, now)),
         }
+        pick(&self.apply_to_entry(id, *step, now))
+    }
+
+    #[inline(never)]
+    fn apply_to_entry(&self, id: Id, step: Step, now: u64) -> Reading {
+        self.edit_at(id, &step.pace, now, |entry, now| entry.apply(&step, now))
     }
 
     /// Runs `edit` on the key's entry, or on a new one, which is kept if it then owes anything.

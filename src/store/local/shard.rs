@@ -132,7 +132,7 @@ impl Shard {
         Self { slots: HashTable::new(), lanes: SmallVec::new(), latest, cursor: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn time(&mut self, now: u64) -> u64 {
         self.latest.as_mut().map_or(now, |latest| {
             *latest = now.max(*latest);
@@ -140,12 +140,24 @@ impl Shard {
         })
     }
 
-    /// The common case of [`edit`](Self::edit), with no entry made: a charge that leaves a bucket packed.
-    #[inline]
-    pub(super) fn apply_packed(&mut self, id: Id, step: &Step, now: u64) -> Option<Reading> {
-        if step.action != Action::Take || step.pace.block_for | step.pace.warm_up != 0 {
-            return None;
-        }
+    /// Whether `step` leaves a packed bucket packed.
+    #[inline(always)]
+    pub(super) fn applies_packed(Step { action, pace, .. }: &Step) -> bool {
+        matches!(action, Action::Take)
+            && pace.kind.is_bucket()
+            && pace.block_for | pace.warm_up == 0
+    }
+
+    /// The common case of [`edit`](Self::edit), with no entry made. `None` if the key is not packed on
+    /// this pace.
+    #[inline(always)]
+    pub(super) fn apply_packed<R>(
+        &mut self,
+        id: Id,
+        step: &Step,
+        now: u64,
+        pick: impl Fn(&Reading) -> R,
+    ) -> Option<R> {
         let now = self.time(now);
         let Slot::Packed(tag, arrival) =
             self.slots.find_mut(Tag::new(id, 0).hash(), |slot| slot.tag().is(id))?
@@ -160,7 +172,7 @@ impl Shard {
         } else if throttles(step, &reading) {
             tag.flags |= THROTTLED;
         }
-        Some(reading)
+        Some(pick(&reading))
     }
 
     #[inline]

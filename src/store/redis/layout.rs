@@ -41,7 +41,8 @@ static SHARD_TAGS: LazyLock<Vec<String>> = LazyLock::new(|| {
 /// Writing to memory cannot fail.
 fn write_client(name: &mut Name, key: &Key) {
     let _ = match &key.0 {
-        Form::Global | Form::Address(_) => write!(name, "{key}"),
+        Form::Address(network) => return network.write(name),
+        Form::Global => write!(name, "{key}"),
         Form::Keyless(_) => write!(name, "@{key}"),
         Form::Text(text) => {
             let mut digest = [b'#'; 21];

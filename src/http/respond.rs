@@ -1,0 +1,80 @@
+//! What the client sees of decided checks.
+
+use bytes::Bytes;
+use http::Response;
+
+use super::{
+    fields::{Fields, Headers, Shown},
+    grpc,
+    refusal::{self, OnRefusal},
+    rule_set::{Active, RuleSet},
+    view::RequestView,
+};
+use crate::{
+    decision::Reason,
+    limiter::{Check, verdict::Denial},
+};
+
+impl RuleSet {
+    #[inline]
+    pub(crate) fn fields(&self, checks: &[Check<'_>]) -> Fields {
+        if self.headers == Headers::None {
+            return Fields::None;
+        }
+        let shown = checks.iter().filter_map(|check| {
+            Some(Shown {
+                labels: self.rule_of(check).labels.as_ref()?,
+                tier: check.tier().0,
+                refuses: check.refuses(),
+                remaining: check.remaining(),
+                next: check.next(),
+            })
+        });
+        Fields::of_all(self.headers, &self.clock, shown)
+    }
+
+    pub(crate) fn refuse(
+        &self,
+        request: &RequestView<'_>,
+        checks: &[Check<'_>],
+        denial: Denial,
+        callback: Option<&OnRefusal>,
+    ) -> Response<Bytes> {
+        let rules = checks.iter().filter(|check| check.refuses()).map(|check| self.rule_of(check));
+        let custom = callback.map(|callback| move || callback.0(&denial.refusal(checks), request));
+        refused(request, rules, denial, custom, self.fields(checks))
+    }
+}
+
+/// The response to a request that `rules` refuse: one of their own, the `custom` one, or the usual.
+#[inline(always)]
+pub(super) fn refused<'a>(
+    request: &RequestView<'_>,
+    rules: impl Iterator<Item = &'a Active> + Clone,
+    Denial { reason, wait }: Denial,
+    custom: Option<impl FnOnce() -> Response<Bytes>>,
+    fields: Fields,
+) -> Response<Bytes> {
+    let is_grpc = grpc::is_grpc(request.headers());
+    let canned =
+        rules.clone().find_map(|rule| rule.selector.response.as_ref()).filter(|_| !is_grpc);
+    let mut response = match (canned, custom) {
+        (Some(canned), _) => canned.response(reason),
+        (_, Some(custom)) => custom(),
+        _ if is_grpc => grpc::refusal(request.headers(), reason, refusal::title(reason), wait),
+        _ => {
+            let problem =
+                || refusal::problem(reason, rules.clone().map(|rule| &**rule.limit.name()));
+            let mut others = rules.clone();
+            let alone = others.next().filter(|_| others.next().is_none());
+            let usual = alone.filter(|_| reason != Reason::Impossible && !reason.is_unavailable());
+            refusal::with_problem(
+                reason,
+                usual.map_or_else(problem, |rule| rule.problem.get_or_init(problem).clone()),
+            )
+        }
+    };
+    refusal::add_retry_after(response.headers_mut(), wait);
+    fields.add_to(response.headers_mut());
+    response
+}
