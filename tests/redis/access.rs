@@ -16,6 +16,8 @@ use crate::{
     },
 };
 
+const MANUAL: &str = include_str!("../../docs/redis.md");
+
 fn limiter(store: &RedisStore) -> Limiter {
     strict("api", Quota::per_day(3), store).build().unwrap()
 }
@@ -26,8 +28,7 @@ fn with_login(url: &str, login: &str) -> String {
 
 /// Makes the user of the manual's `ACL SETUSER` line, so that the line is tested as it is printed.
 fn add_user(redis: &Redis) {
-    let manual = include_str!("../../docs/redis.md");
-    let line = manual.split_once("ACL SETUSER").unwrap().1.split_once("```").unwrap().0;
+    let line = MANUAL.split_once("ACL SETUSER").unwrap().1.split_once("```").unwrap().0;
     let words = ["ACL", "SETUSER"].into_iter().chain(line.split_whitespace());
     redis.run::<()>(&words.collect::<Vec<_>>());
 }
@@ -135,6 +136,22 @@ async fn the_rights_in_the_manual_are_enough() {
     }
 }
 
+/// Some commands run only on rare paths, which the test above does not take.
+#[test]
+fn the_manual_names_each_command_of_the_scripts() {
+    let mut commands = Vec::new();
+    for file in std::fs::read_dir("src/store/redis/lua").unwrap() {
+        let source = std::fs::read_to_string(file.unwrap().path()).unwrap();
+        let calls = ["call('", "try('"].into_iter().flat_map(|call| source.split(call).skip(1));
+        commands.extend(calls.map(|call| call.split('\'').next().unwrap().to_lowercase()));
+    }
+    let rights: Vec<_> =
+        MANUAL.split([' ', '\n', '`']).filter_map(|w| w.strip_prefix('+')).collect();
+    assert!(commands.len() > 20);
+    commands.retain(|command| !rights.contains(&command.as_str()));
+    assert_eq!(commands, [""; 0]);
+}
+
 #[tokio::test]
 async fn a_wrong_login_is_logged_once_and_works_when_fixed() {
     let redis = Redis::start();
@@ -156,7 +173,7 @@ async fn a_server_that_cannot_serve_us_is_explained() {
     let nobody = format!("replicaof 127.0.0.1 {}", free_port());
     for (config, login, path, needle) in [
         ("requirepass hunter2", ":", "", "put the password in the URL"),
-        ("requirepass hunter2\nrename-command HELLO \"\"", ":hunter2", "", "HELLO"),
+        ("rename-command HELLO \"\"", ":hunter2", "", "HELLO"),
         ("", ":", "/99", "DB index"),
         (&nobody, ":", "", "the primary's address"),
     ] {

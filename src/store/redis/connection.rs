@@ -73,12 +73,13 @@ fn explain(error: &RedisError) -> String {
     let text = error.to_string();
     // Redis quotes the arguments of a command that it does not know, and HELLO's hold the password.
     let text = text.split(", with args").next().unwrap_or_default();
-    let fix = match error.code() {
-        Some("NOAUTH") => "; put the password in the URL",
-        Some("OOM") => "; raise Redis's maxmemory",
-        Some("READONLY") => "; give the primary's address, or use a redis+sentinel:// URL",
-        _ => "",
-    };
+    // By text, since before Redis 7 a script's error has the code ERR.
+    let fixes = [
+        ("NOAUTH", "; put the password in the URL"),
+        ("OOM", "; raise Redis's maxmemory"),
+        ("read only replica", "; give the primary's address, or use a redis+sentinel:// URL"),
+    ];
+    let fix = fixes.iter().find(|(sign, _)| text.contains(sign)).map_or("", |(_, fix)| fix);
     format!("{text}{fix}")
 }
 

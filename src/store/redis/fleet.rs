@@ -167,7 +167,12 @@ impl Fleet {
 
     /// Sends jobs on to where a cluster says they belong. They have not run, so none is charged twice.
     fn detour(self: &Arc<Self>, from: &Link, Detour { mut jobs, error }: Detour) {
-        let target = error.redirect_node().and_then(|(address, _)| address.rsplit_once(':'));
+        // Before Redis 7, ASK means that any one of a call's keys has moved. A job whose key has not
+        // would start afresh on the other node, so each first asks this one again, alone.
+        let asking = error.code() == Some("ASK") && jobs.len() == 1;
+        let moved = error.code() == Some("MOVED");
+        let target = error.redirect_node().filter(|_| asking || moved);
+        let target = target.and_then(|(address, _)| address.rsplit_once(':'));
         let target = target.and_then(|(host, port)| {
             let info = discovery::named_by(
                 &self.settings,
@@ -177,10 +182,9 @@ impl Fleet {
             );
             Some(self.link_to(&mut self.running.lock(), info))
         });
-        if error.code() == Some("MOVED") {
+        if moved {
             self.stale.notify_one();
         }
-        let asking = error.code() == Some("ASK");
         // Jobs that went together may each succeed alone; one that was alone has to wait for the move.
         let pause = error.code() == Some("TRYAGAIN") && jobs.len() == 1;
         // A job that is dropped reads as "unavailable".
