@@ -17,7 +17,10 @@ use crate::{
 };
 
 async fn is_promoted(redis: &Redis) {
-    eventually("the promotion", async || redis.info("role").unwrap() == "master").await;
+    // A sentinel closes the connections of the server that it promotes.
+    let role = || redis.try_run::<String>(&["INFO", "replication"]);
+    eventually("the promotion", async || role().is_ok_and(|info| info.contains("role:master")))
+        .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
