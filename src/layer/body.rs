@@ -65,7 +65,11 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
                 );
             }
         };
-        let frame = ready!(body.as_mut().poll_frame(cx));
+        // A panic drops it from here while unwinding, and so counts as a failure wherever it is caught.
+        let held = hold.take();
+        let polled = body.as_mut().poll_frame(cx);
+        *hold = held;
+        let frame = ready!(polled);
         let more = || matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !body.is_end_stream();
         if let Some(mut hold) = hold.take_if(|_| !more()) {
             match &frame {

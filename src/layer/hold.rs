@@ -1,6 +1,6 @@
 //! The receipts that a running request holds, and when its response settles them.
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use http::{HeaderMap, StatusCode};
 use smallvec::SmallVec;
@@ -11,7 +11,6 @@ use crate::{
 };
 
 /// Dropping it frees its slots. A charge whose response has not ended by then stays.
-#[derive(Debug)]
 pub(super) struct Hold {
     receipts: SmallVec<[(Receipt, Option<Arc<Count>>); 1]>,
     /// How the response ends, as far as its head says, and whether that is final.
@@ -67,10 +66,18 @@ impl Hold {
     }
 }
 
+impl fmt::Debug for Hold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Hold").finish_non_exhaustive()
+    }
+}
+
 impl Drop for Hold {
     fn drop(&mut self) {
-        // A server does not poll a body that is empty, so its head is all there is to go by.
-        if let Some((ending, true)) = self.ending {
+        if std::thread::panicking() {
+            self.failed();
+        } else if let Some((ending, true)) = self.ending {
+            // A server does not poll a body that is empty, so its head is all there is to go by.
             self.settle(ending, true);
         }
     }

@@ -4,7 +4,7 @@ use std::{
     fmt,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::limit::Context;
 use crate::{
-    algorithm::adaptive::Controller,
+    algorithm::adaptive::{Controller, FIRST, Share},
     clock::Clock,
     telemetry::{self, Gauge},
 };
@@ -26,11 +26,22 @@ impl fmt::Debug for LoadSignal {
     }
 }
 
+/// When a request began to run, which is after any wait for its turn.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Start {
+    at: u64,
+    first: bool,
+}
+
 #[derive(Debug)]
 pub(super) struct Gate {
     controller: Mutex<Controller>,
     /// The bits of the controller's share, to read without the lock.
     share: AtomicU64,
+    /// When the share is next steered.
+    next_turn: AtomicU64,
+    /// The requests that have started, counted only as far as the first few.
+    started: AtomicU32,
     clock: Clock,
     load: Option<LoadSignal>,
     share_gauge: Gauge,
@@ -40,7 +51,9 @@ pub(super) struct Gate {
 impl Gate {
     pub(super) fn new(rule: &Arc<str>, context: &Context) -> Self {
         Self {
-            controller: Mutex::new(Controller::new()),
+            controller: Mutex::default(),
+            next_turn: 0.into(),
+            started: 0.into(),
             share: 1f64.to_bits().into(),
             clock: context.clock.clone(),
             load: context.load.clone(),
@@ -53,17 +66,38 @@ impl Gate {
         f64::from_bits(self.share.load(Relaxed))
     }
 
-    pub(super) fn admit(&self, reserve: f64, ceiling: f64) -> bool {
+    pub(super) fn admit(&self, reserve: f64, _ceiling: f64) -> bool {
         let now = self.clock.now();
-        let mut controller = self.controller.lock();
-        if controller.wants_load(now) {
-            controller.steer(self.load.as_ref().map_or(0.0, |load| load.0()), now);
-            self.share.store(controller.share().to_bits(), Relaxed);
-            self.share_gauge.set(controller.share());
-            self.bound_gauge
-                .set(Some(controller.bound()).filter(|bound| bound.is_finite()).unwrap_or(0.0));
+        let due = |turn| (now >= turn).then(|| Share::next_turn(now));
+        if self.next_turn.fetch_update(Relaxed, Relaxed, due).is_ok() {
+            self.steer(now);
         }
-        controller.admit(reserve, ceiling, now)
+        self.controller.lock().admit(reserve, now)
+    }
+
+    fn steer(&self, now: u64) {
+        // The user's code runs outside the lock, so that a slow signal holds up only one request.
+        let load = self.load.as_ref().map_or(0.0, |load| load.0());
+        let (share, bound) = {
+            let mut controller = self.controller.lock();
+            (controller.share.steer(load, now), controller.bound())
+        };
+        self.share.store(share.to_bits(), Relaxed);
+        self.share_gauge.set(share);
+        self.bound_gauge.set(bound.unwrap_or(0.0));
+    }
+
+    pub(super) fn start(&self) -> Start {
+        let count = |started| (started < FIRST).then_some(started + 1);
+        Start {
+            at: self.clock.now(),
+            first: self.started.fetch_update(Relaxed, Relaxed, count).is_ok(),
+        }
+    }
+
+    pub(super) fn time(&self, Start { at, first }: Start) {
+        let now = self.clock.now();
+        self.controller.lock().time(now.saturating_sub(at), first, now);
     }
 
     pub(super) fn finish(&self, failed: Option<bool>) {

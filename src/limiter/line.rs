@@ -21,8 +21,9 @@ const MAX_WAITERS: usize = 10_000;
 #[derive(Debug, Default)]
 pub(super) struct Lines {
     waiters: AtomicUsize,
-    /// Each line, and how many stand in it.
-    lines: Mutex<HashMap<Id, (Line, usize)>>,
+    /// Each line, and how many stand in it. Priority requests have their own, or they would stand
+    /// behind those that may not touch the reserve.
+    lines: Mutex<HashMap<(Id, bool), (Line, usize)>>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -34,16 +35,19 @@ struct Line {
 
 impl Lines {
     pub(super) fn has_line(&self, id: Id) -> bool {
-        self.waiters.load(SeqCst) > 0 && self.lines.lock().contains_key(&id)
+        self.waiters.load(SeqCst) > 0 && {
+            let lines = self.lines.lock();
+            lines.contains_key(&(id, true)) || lines.contains_key(&(id, false))
+        }
     }
 
-    /// Tells the first in the key's line that something was given back.
+    /// Tells the first in the key's lines that something was given back.
     #[inline]
     pub(super) fn wake(&self, id: Id) {
-        if self.waiters.load(SeqCst) > 0
-            && let Some((line, _)) = self.lines.lock().get(&id)
-        {
-            line.freed.notify_one();
+        if self.waiters.load(SeqCst) > 0 {
+            let lines = self.lines.lock();
+            let both = [true, false].map(|priority| lines.get(&(id, priority)));
+            both.into_iter().flatten().for_each(|(line, _)| line.freed.notify_one());
         }
     }
 }
@@ -66,7 +70,7 @@ impl Drop for Waiter {
 
 pub(super) struct Place {
     limit: Arc<Limit>,
-    id: Id,
+    id: (Id, bool),
     line: Line,
     since: u64,
     _front: Option<OwnedMutexGuard<()>>,
@@ -77,17 +81,18 @@ impl Place {
     pub(super) fn join(check: &Check<'_>) -> Option<Self> {
         let limit = Arc::clone(&check.limit);
         let _waiter = Waiter::new(&limit.standing)?;
+        let id = (check.id, check.priority);
         let line = {
             let mut lines = limit.standing.lines.lines.lock();
-            let (line, standing) = lines.entry(check.id).or_default();
+            let (line, standing) = lines.entry(id).or_default();
             *standing += 1;
             line.clone()
         };
-        Some(Self { id: check.id, line, since: limit.clock.now(), limit, _front: None, _waiter })
+        Some(Self { id, line, since: limit.clock.now(), limit, _front: None, _waiter })
     }
 
     pub(super) fn is_for(&self, check: &Check<'_>) -> bool {
-        self.id == check.id
+        self.id.0 == check.id
     }
 
     pub(super) async fn reach_the_front(&mut self) {

@@ -1,6 +1,6 @@
 //! What a [`Limiter`](super::Limiter) hands out when a check passes.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use super::{
     check::{Checks, Paid, Stage},
@@ -27,7 +27,6 @@ use crate::decision::Refusal;
 /// assert!(lock.check("daily").await?.fence() > fence);
 /// # Ok(()) }
 /// ```
-#[derive(Debug)]
 pub struct Permit(pub(super) Option<Receipt>);
 
 impl Permit {
@@ -89,6 +88,15 @@ impl Permit {
         if let Some(receipt) = &mut self.0 {
             receipt.settle(refund, failed);
         }
+    }
+}
+
+impl fmt::Debug for Permit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Permit")
+            .field("rule", &self.0.as_ref().map(|receipt| receipt.check.rule()))
+            .field("remaining", &self.remaining())
+            .finish_non_exhaustive()
     }
 }
 

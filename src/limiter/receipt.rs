@@ -2,6 +2,7 @@
 
 use super::{
     check::{Check, Checks, Paid, Stage},
+    gate::Start,
     verdict,
     watchdog::Watchdog,
 };
@@ -14,18 +15,21 @@ pub(crate) struct Receipt {
     pub(super) watchdog: Option<Watchdog>,
     /// When its slot was taken, while it holds one.
     slot_since: Option<u64>,
+    /// Set while an adaptive limit times it.
+    start: Option<Start>,
 }
 
 impl Receipt {
     #[inline]
     pub(crate) fn new(check: Check<'_>) -> Self {
         let check = check.into_owned();
-        let holds_slot =
-            check.step.pace.kind == Kind::Slots && matches!(check.stage, Stage::Passed(_));
+        let passed = matches!(check.stage, Stage::Passed(_));
+        let holds_slot = passed && check.step.pace.kind == Kind::Slots;
         let leased = holds_slot && check.stage == Stage::Passed(Paid::Store);
         Self {
             watchdog: leased.then(|| Watchdog::start(&check)).flatten(),
             slot_since: holds_slot.then(|| check.limit.reporter.slot_taken()),
+            start: (passed && check.limit.adaptive).then(|| check.limit.standing.gate.start()),
             check,
         }
     }
@@ -49,6 +53,10 @@ impl Receipt {
         self.watchdog = None;
         if let Some(since) = self.slot_since.take() {
             self.check.limit.reporter.slot_freed(since);
+        }
+        // Work that was refunded with no outcome never ran.
+        if let Some(start) = self.start.take().filter(|_| failed.is_some() || !refund) {
+            self.check.limit.standing.gate.time(start);
         }
         self.check.settle(refund, failed);
     }

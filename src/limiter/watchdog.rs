@@ -20,7 +20,7 @@ const MARGIN: u64 = SECOND;
 pub(super) struct Watchdog {
     /// The time until which the slot is sure to be ours.
     sure_until: watch::Receiver<u64>,
-    clock: Clock,
+    limit: Arc<Limit>,
     task: Option<AbortHandle>,
 }
 
@@ -28,18 +28,22 @@ impl Watchdog {
     pub(super) fn start(check: &Check<'_>) -> Option<Self> {
         let store = check.remote()?.store.clone();
         let limit = Arc::clone(&check.limit);
-        let clock = limit.clock.clone();
         let (sure, sure_until) = watch::channel(check.walk.asked_at + SLOT_LEASE - MARGIN);
-        let renewals = renew(store, check.charge(Action::Renew(check.reading.ticket)), limit, sure);
+        let renewals = renew(
+            store,
+            check.charge(Action::Renew(check.reading.ticket)),
+            limit.clock.clone(),
+            sure,
+        );
         let task = runtime::Handle::try_current()
             .ok()
             .map(|runtime| runtime.spawn(renewals).abort_handle());
-        Some(Self { sure_until, clock, task })
+        Some(Self { sure_until, limit, task })
     }
 
     /// It goes by the clock, so a process that was frozen knows before its next renewal does.
     pub(super) fn is_lost(&self) -> bool {
-        self.clock.now() >= *self.sure_until.borrow()
+        self.limit.clock.now() >= *self.sure_until.borrow()
     }
 
     pub(super) async fn lost(&self) {
@@ -51,7 +55,7 @@ impl Watchdog {
                     std::future::pending::<()>().await;
                 }
             };
-            self.clock.before(until, changed).await;
+            self.limit.clock.before(until, changed).await;
         }
     }
 }
@@ -59,11 +63,14 @@ impl Watchdog {
 impl Drop for Watchdog {
     fn drop(&mut self) {
         self.task.iter().for_each(AbortHandle::abort);
+        // Not in the task, since a holder that hears of the loss may end that before it runs again.
+        if self.is_lost() {
+            self.limit.reporter.slot_lost();
+        }
     }
 }
 
-async fn renew(store: Arc<dyn Store>, charge: Charge, limit: Arc<Limit>, sure: watch::Sender<u64>) {
-    let clock = &limit.clock;
+async fn renew(store: Arc<dyn Store>, charge: Charge, clock: Clock, sure: watch::Sender<u64>) {
     let mut next = *sure.borrow() + MARGIN + RENEW_EVERY - SLOT_LEASE;
     loop {
         clock.sleep_until(next).await;
@@ -79,5 +86,4 @@ async fn renew(store: Arc<dyn Store>, charge: Charge, limit: Arc<Limit>, sure: w
         }
     }
     sure.send_replace(0);
-    limit.reporter.slot_lost();
 }
