@@ -1,0 +1,16 @@
+//! Staying up under overload: warm-up, in-flight limits, the lock, adaptive limits, reserves and breakers.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod adaptive;
+mod backend;
+mod breaker;
+mod faults;
+mod in_flight;
+mod keyed;
+mod lock;
+mod reserve;
+mod rig;
+mod shedding;
+mod warm_up;
