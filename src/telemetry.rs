@@ -1,9 +1,12 @@
 //! Every metric that the crate emits. Without the `metrics` feature these calls compile to nothing.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 /// A metric's name and its help text.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
 pub(crate) struct Name(&'static str, &'static str);
 
@@ -24,7 +27,7 @@ names! {
     LEASES = "leases_total", "Leases asked of the store.";
     LEASE_TOKENS = "lease_tokens_total", "Leased tokens, by whether they were granted or lapsed.";
     RELOADS = "reloads_total", "Reloads of the rules, by whether they were applied or rejected.";
-    RELOAD_REJECTED = "reload_rejected", "1 while the latest rules offered stand rejected.";
+    RELOAD_REJECTED = "reload_rejected", "Layers whose latest rules stand rejected.";
     IN_FLIGHT = "in_flight", "In-flight slots that this node holds.";
     SLOT_WAIT = "slot_wait_seconds", "Time spent in line for an in-flight slot or a lock.";
     SLOT_HELD = "slot_held_seconds", "Time that an in-flight slot or a lock was held.";
@@ -38,8 +41,11 @@ names! {
     #[cfg(feature = "redis")]
     STORE_ERRORS = "store_errors_total", "Failed calls to Redis, by kind.";
     #[cfg(feature = "redis")]
-    STORE_BREAKER = "store_breaker_open", "1 while calls to a Redis server are stopped.";
+    STORE_BREAKER = "store_breaker_open", "Stores that have stopped their calls to a Redis server.";
 }
+
+/// The gauges that hold a share, which means nothing when added up.
+const SHARES: [Name; 2] = [ADAPTIVE_SHARE, WARMTH];
 
 /// Whether metrics are compiled in, for callers that would have to work to get a value.
 pub(crate) const ENABLED: bool = cfg!(feature = "metrics");
@@ -72,9 +78,9 @@ impl<H> Series<H> {
 }
 
 macro_rules! kinds {
-    ($($kind:ident: $register:ident, $describe:ident { $($method:ident($value:ty) => $call:ident;)+ })+) => {$(
+    ($($kind:ident = $handle:ident: $register:ident, $describe:ident { $($method:ident($value:ty) => $call:ident;)+ })+) => {$(
         #[cfg(feature = "metrics")]
-        pub(crate) type $kind = Series<metrics::$kind>;
+        pub(crate) type $kind = Series<metrics::$handle>;
         #[cfg(not(feature = "metrics"))]
         pub(crate) type $kind = Series<()>;
 
@@ -100,7 +106,53 @@ macro_rules! kinds {
 }
 
 kinds! {
-    Counter: counter, describe_counter { count(u64) => increment; }
-    Gauge: gauge, describe_gauge { set(f64) => set; shift(f64) => increment; }
-    Histogram: histogram, describe_histogram { record(f64) => record; }
+    Counter = Counter: counter, describe_counter { count(u64) => increment; }
+    SharedGauge = Gauge: gauge, describe_gauge { set(f64) => set; shift(f64) => increment; }
+    Histogram = Histogram: histogram, describe_histogram { record(f64) => record; }
+}
+
+/// One owner's part of a gauge. Layers, stores and rules in one process may have the same labels, so
+/// their parts add up, and an owner that is gone takes its part with it.
+#[derive(Debug)]
+pub(crate) struct Gauge {
+    series: SharedGauge,
+    is_share: bool,
+    /// The bits of what `set` has added.
+    part: AtomicU64,
+}
+
+impl Gauge {
+    pub(crate) fn new(name: Name, labels: &[(&'static str, &Arc<str>)]) -> Self {
+        let series = SharedGauge::new(name, labels);
+        Self { series, is_share: SHARES.contains(&name), part: 0f64.to_bits().into() }
+    }
+
+    pub(crate) fn of_rule(name: Name, rule: &Arc<str>) -> Self {
+        Self::new(name, &[("rule", rule)])
+    }
+
+    /// Sets this owner's part. Whole numbers add up exactly, so all but a share are rounded.
+    #[inline]
+    pub(crate) fn set(&self, value: f64) {
+        if self.is_share {
+            self.series.set(value);
+        } else if ENABLED {
+            let value = value.round();
+            self.series.shift(value - f64::from_bits(self.part.swap(value.to_bits(), Relaxed)));
+        }
+    }
+
+    /// For a caller that takes back what it adds.
+    #[inline]
+    pub(crate) fn shift(&self, by: f64) {
+        self.series.shift(by);
+    }
+}
+
+impl Drop for Gauge {
+    fn drop(&mut self) {
+        if *self.part.get_mut() != 0f64.to_bits() {
+            self.set(0.0);
+        }
+    }
 }

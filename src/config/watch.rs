@@ -15,6 +15,7 @@ use tokio::{
     task::{AbortHandle, spawn_blocking},
     time,
 };
+use tracing::dispatcher;
 
 use super::{MAX_TEXT, parse::too_long};
 use crate::{error::Error, layer::Handle};
@@ -135,9 +136,10 @@ impl Handle {
                     Ok(Some(_)) | Err(_) => continue,
                 };
                 let Some(handle) = layer.upgrade().map(Handle) else { break };
-                // The handle logs a rejection, and there is nobody else to tell.
-                let _ =
-                    spawn_blocking(move || handle.offer(text.and_then(|text| text.parse()))).await;
+                let offer = move || handle.offer(text.and_then(|text| text.parse()));
+                // The handle logs a rejection, to this task's subscriber. There is nobody else to tell.
+                let log = dispatcher::get_default(Clone::clone);
+                let _ = spawn_blocking(move || dispatcher::with_default(&log, offer)).await;
             }
         });
         Ok(Watch(task.abort_handle()))

@@ -13,6 +13,9 @@ use crate::{
     telemetry::{self, Counter, Gauge},
 };
 
+/// The most characters of a rejection that are logged.
+const MAX_CAUSE: usize = 1_000;
+
 pub(crate) struct Shared {
     pub(super) rules: ArcSwap<RuleSet>,
     pub(super) on_refusal: Option<OnRefusal>,
@@ -93,9 +96,10 @@ impl Handle {
         shared.stands_rejected.set(u8::from(count.is_err()).into());
         match &count {
             Ok(rules) => tracing::info!(rules, "new rate limit rules are in force"),
-            // A text's `Debug` form keeps it to one line.
             Err(error) => {
-                tracing::error!(cause = ?error.to_string(), "new rate limit rules were rejected; the old ones stay")
+                // It may quote a huge value. A text's `Debug` form keeps it to one line.
+                let cause: String = error.to_string().chars().take(MAX_CAUSE).collect();
+                tracing::error!(?cause, "new rate limit rules were rejected; the old ones stay")
             }
         }
         count.map(drop)

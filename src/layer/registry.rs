@@ -38,6 +38,7 @@ impl Registry {
         rules.settings = rules.settings.over(self.settings.clone());
         let set =
             RuleSet::new(rules, &self.extractors, self.context.clock.clone(), |spec, keying| {
+                spec.validate_addresses(&keying)?;
                 let mut known = self.states.get(spec.name.as_str()).into_iter().flatten();
                 let standing = known.find(|standing| standing.is_for(spec, &keying)).cloned();
                 let standing = standing

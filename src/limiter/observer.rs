@@ -109,7 +109,8 @@ impl Reporter {
     ) {
         self.measure(|series| {
             series.decisions[outcome.index()].count(1);
-            if outcome == Outcome::Allowed && remaining < burst / 10 {
+            // Every request that passes a burst of 1 leaves nothing, which says nothing of the demand.
+            if outcome == Outcome::Allowed && burst > 1 && remaining < burst.div_ceil(10) {
                 series.near_limit.count(1);
             }
         });

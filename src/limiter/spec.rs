@@ -69,8 +69,13 @@ impl Keying {
 
     #[inline(always)]
     pub(super) fn regroup(&self, mut key: Key) -> Key {
-        key.regroup(self.ipv6_prefix, self.form == "ip");
+        key.regroup(self.ipv6_prefix, self.is_ip());
         key
+    }
+
+    #[inline]
+    pub(super) fn is_ip(&self) -> bool {
+        self.form == "ip"
     }
 }
 

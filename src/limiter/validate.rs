@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use ipnet::IpNet;
+
 use super::spec::{Keying, Scope, Spec};
 use crate::{
     algorithm::{Kind, Pace},
@@ -84,6 +86,35 @@ impl Spec {
         let plans = self.plans.iter().map(|(_, quota)| (*quota, "plans"));
         let mut tiers = plans.chain(self.overrides.iter().map(|(_, quota)| (*quota, "overrides")));
         tiers.try_for_each(|(quota, field)| self.pace(Some(quota), Some(field)).map(drop))
+    }
+
+    /// Checks the overrides of a rule that is keyed by address. It needs the final `ipv6_prefix`.
+    pub(crate) fn validate_addresses(&self, keying: &Keying) -> Result<(), Error> {
+        let mut strangers = 0;
+        for (key, _) in self.overrides.iter().filter(|(key, _)| keying.is_ip() && !key.is_address())
+        {
+            strangers += usize::from(!keying.regroup(key.clone()).is_address());
+            if let Ok(range) = key.to_string().trim().parse::<IpNet>() {
+                let one_client = if range.addr().is_ipv4() { 32 } else { keying.ipv6_prefix };
+                if range.prefix_len() < one_client {
+                    return Err(self.error(
+                        "overrides",
+                        format_args!(
+                            "{range} is a range, and an override is for one client; list its \
+                             addresses, or leave it out of the rule with `except`"
+                        ),
+                    ));
+                }
+            }
+        }
+        if strangers > 0 {
+            tracing::warn!(
+                rule = ?self.name,
+                overrides = strangers,
+                "overrides that are not addresses never apply to a rule keyed by `ip`; set its `key`"
+            );
+        }
+        Ok(())
     }
 
     /// Checks all but the plans and overrides, whose paces are checked as they are worked out.

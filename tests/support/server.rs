@@ -58,17 +58,18 @@ impl Server {
 
     /// The sum of the series whose lines contain all of `parts`.
     pub async fn metric(&self, parts: &[&str]) -> f64 {
-        let metrics = self.metrics().await;
-        let wanted =
-            |line: &&str| !line.starts_with('#') && parts.iter().all(|part| line.contains(part));
-        metrics
-            .lines()
-            .filter(wanted)
-            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
-            .sum()
+        sum(&self.metrics().await, parts)
     }
 
     pub fn log(&self) -> String {
         std::fs::read_to_string(self.folder.path().join("log")).unwrap()
     }
+}
+
+/// The sum of the series in a scrape whose lines contain all of `parts`.
+pub fn sum(metrics: &str, parts: &[&str]) -> f64 {
+    let wanted =
+        |line: &&str| !line.starts_with('#') && parts.iter().all(|part| line.contains(part));
+    let value = |line: &str| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();
+    metrics.lines().filter(wanted).map(value).sum()
 }
