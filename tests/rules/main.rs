@@ -1,0 +1,17 @@
+//! The rules file, reloading, and what an operator sees.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod block;
+mod count;
+mod documents;
+mod errors;
+mod fields;
+mod metrics;
+mod observe;
+mod plans;
+mod reload;
+mod server;
+mod site;
+mod sources;
