@@ -111,7 +111,7 @@ impl Clock {
     }
 
     /// Time since a fixed start. It can step back a little between cores.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn now(&self) -> u64 {
         match self {
             Self::System(Counter(clock, zero)) => clock.delta_as_nanos(*zero, clock.raw()),

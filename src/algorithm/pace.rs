@@ -85,6 +85,7 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
+    #[inline(always)]
     pub(crate) fn new(kind: Kind, burst: u32, span: u64) -> Self {
         Self { kind, calendar: false, trip: 0, burst, span, warm_up: 0, block_for: 0 }
     }

@@ -15,6 +15,9 @@ pub(crate) struct Window {
     count: u32,
     /// The count of the window before; always 0 in a fixed window.
     last: u32,
+    /// The least that has been left of this window. `last` is weighed by it, and so never gains weight
+    /// when time steps back.
+    nearest: u64,
 }
 
 fn end_of_window(pace: &Pace, time: u64) -> u64 {
@@ -52,20 +55,21 @@ impl Meter for Window {
         if now >= self.end {
             let in_reach = pace.kind == Kind::Sliding && now < self.end + self.width.min(width);
             self.last = if in_reach { self.count } else { 0 };
-            self.count = 0;
+            (self.count, self.nearest) = (0, width);
             self.end = end_of_window(pace, now);
         } else if self.end - now > 2 * width {
             // Time stepped far back. The count stands, but not until that day comes again.
             self.end = self.end.min(end_of_window(pace, end_of_window(pace, now)));
         }
         self.width = width;
+        self.nearest = self.nearest.min(self.end - now);
     }
 
     fn wait(&self, pace: &Pace, need: u32, now: u64) -> u64 {
         let left = self.end.saturating_sub(now / 1_000);
         let room = pace.burst.saturating_sub(need);
         let wait = match room.checked_sub(self.count) {
-            Some(room) if self.last <= room => 0,
+            Some(room) if self.last <= room || self.nearest <= self.reach(room, self.last) => 0,
             Some(room) => left.saturating_sub(self.reach(room, self.last)),
             None if pace.kind == Kind::Fixed => left,
             None => left + self.width.saturating_sub(self.reach(room, self.count)),
@@ -87,7 +91,7 @@ impl Meter for Window {
     }
 
     fn left(&self, pace: &Pace, now: u64) -> (u32, u64) {
-        let left = self.end.saturating_sub(now / 1_000).min(self.width);
+        let left = self.nearest.min(self.width);
         let weight = (f64::from(self.last) * left as f64 / self.width as f64).ceil() as u32;
         let remaining = pace.burst.saturating_sub(self.count).saturating_sub(weight);
         (remaining, self.wait(pace, remaining.saturating_add(1), now))
@@ -107,8 +111,8 @@ impl Meter for Window {
     }
 
     fn restore(pace: &Pace, [count, last, left]: Snapshot, now: u64) -> Self {
-        let end = now / 1_000 + left / 1_000;
-        Self { end, width: pace.span / 1_000, count: count as u32, last: last as u32 }
+        let (nearest, width) = (left / 1_000, pace.span / 1_000);
+        Self { end: now / 1_000 + nearest, width, count: count as u32, last: last as u32, nearest }
     }
 }
 

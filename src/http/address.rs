@@ -196,7 +196,7 @@ fn is_private(address: IpAddr) -> bool {
 }
 
 /// The socket's peer, wherever this kind of server leaves it.
-#[inline]
+#[inline(always)]
 fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
     #[cfg(feature = "axum")]
     use axum::extract::{ConnectInfo, connect_info::MockConnectInfo};

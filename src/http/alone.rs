@@ -46,7 +46,9 @@ impl Sole<'_> {
             Ok(())
         } else if selector.is_by_address() {
             // The default key has code of its own, in which it never leaves the registers.
-            let network = request.network().ok_or(Stop::Keyless(Keyless::NoAddress))?;
+            let Some(network) = request.network() else {
+                return Err(Stop::Keyless(Keyless::NoAddress));
+            };
             self.charge(&Key(Form::Address(network)), request, fields)
         } else {
             self.charge_other_key(request, fields)
@@ -63,10 +65,7 @@ impl Sole<'_> {
     #[inline(always)]
     fn charge(self, key: &Key, request: &RequestView<'_>, fields: &mut Fields) -> Result<(), Stop> {
         let Self(rules, Active { selector, limit, labels, .. }) = self;
-        let tier = match selector.plan(request, &[]) {
-            Ok(ref plan) => limit.tier_for(key, plan.as_ref()) as usize,
-            Err(keyless) => return Err(Stop::Keyless(keyless)),
-        };
+        let tier = selector.tier(limit, key, request, &[]).map_err(Stop::Keyless)? as usize;
         let Some(taken) = limit.take_alone(key, tier, selector.cost(request)) else {
             return Ok(());
         };

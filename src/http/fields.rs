@@ -45,8 +45,8 @@ pub enum Headers {
 /// The parts of one rule's fields that no request changes.
 #[derive(Debug)]
 pub(super) struct Labels {
-    /// `"name";r=`
-    state: Box<[u8]>,
+    /// The length of the quoted name that each policy starts with.
+    name: u32,
     /// Whether there is a time at which more quota comes.
     resets: bool,
     tiers: Box<[Terms]>,
@@ -68,7 +68,7 @@ impl Labels {
             limit: tier.quota.map_or(tier.pace.burst, |quota| quota.count()),
         });
         Self {
-            state: format!("{name};r=").into_bytes().into(),
+            name: name.len() as u32,
             resets: limit.tiers()[0].pace.kind != Kind::Slots,
             tiers: tiers.collect(),
         }
@@ -106,33 +106,48 @@ pub(super) struct Shown<'a> {
     pub next: u64,
 }
 
-/// Room for a name that is escaped in full, and for both numbers.
-const ITEM: usize = 448;
-
 impl Shown<'_> {
-    /// Passes its item of the `RateLimit` field to `take`. It is written from the right, as digits come.
     #[inline(always)]
-    fn item<R>(&self, take: impl FnOnce(&[u8]) -> R) -> R {
-        #[inline(always)]
-        fn write<'a>(shown: &Shown<'_>, text: &'a mut [u8]) -> &'a [u8] {
-            let mut start = text.len();
-            if shown.labels.resets {
-                start = put_digits(text, start, shown.next.div_ceil(SECOND)) - 3;
-                text[start..start + 3].copy_from_slice(b";t=");
-            }
-            let end = put_digits(text, start, shown.remaining.into());
-            let start = end - shown.labels.state.len();
-            text[start..end].copy_from_slice(&shown.labels.state);
-            &text[start..]
-        }
-        match self.labels.state.len() {
-            ..=40 => take(write(self, &mut [0; 64])),
-            _ => take(write(self, &mut [0; ITEM])),
-        }
-    }
-
     fn terms(&self) -> &Terms {
         &self.labels.tiers[self.tier]
+    }
+
+    #[inline(always)]
+    fn state(&self) -> State {
+        let seconds = if self.labels.resets { self.next.div_ceil(SECOND) } else { NO_RESET };
+        State { name: self.labels.name, remaining: self.remaining, seconds }
+    }
+}
+
+/// One item of the `RateLimit` field, but for its name, which its policy starts with.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct State {
+    /// The length of that name.
+    name: u32,
+    remaining: u32,
+    seconds: u64,
+}
+
+const NO_RESET: u64 = u64::MAX;
+/// Room for both numbers and their labels.
+const NUMBERS: usize = 32;
+/// Room for a name of which each byte is escaped, and the numbers.
+const LONGEST_ITEM: usize = 3 * 128 + 2 + NUMBERS;
+
+impl State {
+    /// Writes the item at the end of `text`, from the right, as digits come.
+    #[inline(always)]
+    fn write<'a>(self, policy: &HeaderValue, text: &'a mut [u8]) -> &'a [u8] {
+        let name = &policy.as_bytes()[..self.name as usize];
+        let mut start = text.len();
+        if self.seconds != NO_RESET {
+            start = put_digits(text, start, self.seconds) - 3;
+            text[start..start + 3].copy_from_slice(b";t=");
+        }
+        let end = put_digits(text, start, self.remaining.into()) - 3;
+        text[end..end + 3].copy_from_slice(b";r=");
+        text[end - name.len()..end].copy_from_slice(name);
+        &text[end - name.len()..]
     }
 }
 
@@ -154,10 +169,13 @@ fn put_digits(text: &mut [u8], mut end: usize, mut number: u64) -> usize {
 pub(crate) enum Fields {
     #[default]
     None,
-    Ietf {
+    /// One rule's. Its text is written only when it is added, which spares moving it about.
+    Item {
         policy: HeaderValue,
-        state: HeaderValue,
+        state: State,
     },
+    /// The policies and the states of several.
+    Lists(Box<[HeaderValue; 2]>),
     XRateLimit {
         limit: u32,
         remaining: u32,
@@ -171,7 +189,7 @@ impl Fields {
         match style {
             Headers::None => Self::None,
             Headers::Ietf => {
-                Self::Ietf { policy: shown.terms().policy.clone(), state: shown.item(value) }
+                Self::Item { policy: shown.terms().policy.clone(), state: shown.state() }
             }
             Headers::XRateLimit => Self::XRateLimit {
                 limit: shown.terms().limit,
@@ -188,11 +206,12 @@ impl Fields {
     ) -> Self {
         if style == Headers::Ietf && all.clone().nth(1).is_some() {
             let (mut policy, mut state) = (List::default(), List::default());
+            let text = &mut [0; LONGEST_ITEM];
             for shown in all {
                 policy.push(shown.terms().policy.as_bytes());
-                shown.item(|item| state.push(item));
+                state.push(shown.state().write(&shown.terms().policy, text));
             }
-            return Self::Ietf { policy: value(&policy.0), state: value(&state.0) };
+            return Self::Lists(Box::new([value(&policy.0), value(&state.0)]));
         }
         let tightest = all.min_by_key(|shown| (!shown.refuses, shown.remaining));
         tightest.map_or(Self::None, |shown| Self::of_one(style, clock, shown))
@@ -203,15 +222,27 @@ impl Fields {
     pub(crate) fn add_to(self, headers: &mut HeaderMap) {
         match self {
             Self::None => {}
-            Self::Ietf { policy, state } => {
+            Self::Item { policy, state } if state.name as usize <= NUMBERS => {
+                let text = &mut [0; 2 * NUMBERS];
+                let item = state.write(&policy, text);
                 add_items(headers, || POLICY, policy);
-                add_items(headers, || STATE, state);
+                add_items(headers, || STATE, value(item));
             }
+            Self::Item { policy, state } => {
+                let item = value(state.write(&policy, &mut [0; LONGEST_ITEM]));
+                add_lists(headers, [policy, item]);
+            }
+            Self::Lists(lists) => add_lists(headers, *lists),
             Self::XRateLimit { limit, remaining, reset } => {
                 add_tightest(headers, limit, remaining, reset)
             }
         }
     }
+}
+
+fn add_lists(headers: &mut HeaderMap, [policy, state]: [HeaderValue; 2]) {
+    add_items(headers, || POLICY, policy);
+    add_items(headers, || STATE, state);
 }
 
 fn add_tightest(headers: &mut HeaderMap, limit: u32, remaining: u32, reset: u64) {

@@ -169,7 +169,7 @@ impl RuleSet {
                 (Pass::Second(_), true) => continue,
             };
             let found = selector.key(request, awaited).and_then(|key| {
-                let tier = limit.tier_for(&key, selector.plan(request, awaited)?.as_ref());
+                let tier = selector.tier(limit, &key, request, awaited)?;
                 let priority = *reserves && self.priority.matches(request);
                 Check::add(
                     checks,

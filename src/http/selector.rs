@@ -22,7 +22,7 @@ use crate::{
     algorithm::Kind,
     error::Error,
     key::{Form, Key, Network},
-    limiter::Keying,
+    limiter::{Keying, Limit},
 };
 
 pub(super) struct Selector {
@@ -136,14 +136,20 @@ impl Selector {
         }
     }
 
+    /// The tier of `limit` that holds for the request.
     #[inline(always)]
-    pub(super) fn plan(
+    pub(super) fn tier(
         &self,
+        limit: &Limit,
+        key: &Key,
         request: &RequestView<'_>,
         awaited: &[(AsyncExtractor, Extracted)],
-    ) -> Result<Option<Key>, Keyless> {
-        let Some(plan) = &self.plan else { return Ok(None) };
-        found(plan.read(request, &Known { patterns: &self.patterns, awaited }))
+    ) -> Result<u32, Keyless> {
+        let Some(plan) = &self.plan else { return Ok(limit.tier_for(key, None)) };
+        match plan.read(request, &Known { patterns: &self.patterns, awaited }) {
+            Extracted::Key(ref plan) => Ok(limit.tier_for(key, Some(plan))),
+            other => found(other).map(|_| limit.tier_for(key, None)),
+        }
     }
 
     #[inline(always)]

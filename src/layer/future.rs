@@ -36,6 +36,8 @@ pin_project! {
 pin_project! {
     #[project = StateProjection]
     enum State<F, W> {
+        // It has nothing to add and nothing to settle.
+        Passing { #[pin] future: F },
         Running { #[pin] future: F, admission: Admission },
         Refused { response: Response<Bytes> },
         Waiting { waiting: Box<W> },
@@ -46,6 +48,11 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     #[inline]
     pub(super) fn running(future: S::Future, admission: Admission) -> Self {
         Self { state: State::Running { future, admission } }
+    }
+
+    #[inline(always)]
+    pub(super) fn passing(future: S::Future) -> Self {
+        Self { state: State::Passing { future } }
     }
 
     #[inline]
@@ -69,6 +76,11 @@ where
         let mut state = self.project().state;
         loop {
             match state.as_mut().project() {
+                StateProjection::Passing { future } => {
+                    return future
+                        .poll(cx)
+                        .map_ok(|response| response.map(|body| ResponseBody::inner(body, None)));
+                }
                 StateProjection::Running { future, admission } => {
                     // If the service panics, unwinding drops the hold, which then counts a failure.
                     let hold = admission.hold.take();
@@ -106,9 +118,7 @@ fn respond<B, E>(
     match result {
         Ok(mut response) => {
             let hold = hold.and_then(|hold| hold.responded(response.status(), response.headers()));
-            if !matches!(fields, Fields::None) {
-                std::mem::take(fields).add_to(response.headers_mut());
-            }
+            std::mem::take(fields).add_to(response.headers_mut());
             Ok(response.map(|body| ResponseBody::inner(body, hold)))
         }
         Err(error) => {

@@ -70,6 +70,9 @@ where
         };
         match general {
             Some(selected) => self.call_with_checks(&rules, selected, request),
+            None if matches!(fields, Fields::None) => {
+                ResponseFuture::passing(self.inner.call(request))
+            }
             None => {
                 ResponseFuture::running(self.inner.call(request), Admission { fields, hold: None })
             }

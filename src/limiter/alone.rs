@@ -5,7 +5,7 @@ use super::{
     verdict::Denial,
 };
 use crate::{
-    algorithm::{Action, Kind, Step},
+    algorithm::Kind,
     decision::{Outcome, Reason},
     key::Key,
 };
@@ -48,7 +48,7 @@ impl Limit {
         let Tier { pace, .. } = self.tiers().get(tier).filter(|tier| !tier.unlimited)?;
         let id = self.table.id(key, None);
         let taken = if pace.can_hold(cost) {
-            self.table.apply_then(id, &Step::new(*pace, Action::Take, cost), |reading| {
+            self.table.take(id, pace, cost, |reading| {
                 let reason = if reading.blocked { Reason::Blocked } else { Reason::Exhausted };
                 let reason = (!reading.allowed).then_some(reason);
                 Taken {

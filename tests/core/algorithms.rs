@@ -150,6 +150,11 @@ fn time_that_steps_back_neither_refuses_nor_refills() {
 }
 
 #[test]
+fn time_that_steps_back_does_not_make_the_last_window_weigh_more() {
+    steps_back(SlidingWindow, |both| _ = both.admits(10).after(secs(90)).admits(1), 4);
+}
+
+#[test]
 fn only_windows_go_by_the_date() {
     for algorithm in [TokenBucket, SlidingLog] {
         let both = Both::new(algorithm, ONE);

@@ -65,6 +65,15 @@ fn refused_keys_that_fill_half_the_table_all_outlast_a_flood() {
 }
 
 #[test]
+fn refused_keys_that_nearly_fill_the_table_outlast_a_flood() {
+    let (limiter, _) = capped(TokenBucket, Quota::per_hour(1), 4_096);
+    flood(&limiter, 0..3_700);
+    (0..3_700).for_each(|key| _ = now(limiter.check(key)).unwrap_err());
+    flood(&limiter, 3_700..20_000);
+    assert_eq!(held(&limiter, 0..3_700), 3_700);
+}
+
+#[test]
 fn a_table_full_of_refused_keys_still_admits_and_limits_a_new_one() {
     let (limiter, _) = capped(TokenBucket, Quota::per_hour(1), 50);
     for key in 0..500 {

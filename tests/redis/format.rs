@@ -74,7 +74,8 @@ async fn values_have_these_bytes() {
         assert_eq!(string(bucket).await, expected);
     }
     for window in [Algorithm::FixedWindow, Algorithm::SlidingWindow] {
-        assert_eq!(string(window).await, packed(0xF171, &[NOW, 0.0, NOW + 60e6, 60e6], &[3, 0]));
+        let value = packed(0xF171, &[NOW, 0.0, NOW + 60e6, 60e6], &[3, 0]);
+        assert_eq!(string(window).await, [&value[..], &60e6f64.to_le_bytes()].concat());
     }
     let log: Vec<Vec<u8>> =
         rig.redis.run(&["LRANGE", &charged(Algorithm::SlidingLog).await, "0", "-1"]);

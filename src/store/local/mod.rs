@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 pub(crate) use self::entry::{Entry, Prefetch, Refused};
 use self::shard::Shard;
 use crate::{
-    algorithm::{Kind, Pace, Reading, Step},
+    algorithm::{Action, Kind, Pace, Reading, Step},
     clock::{Clock, MILLISECOND, SECOND},
     key::Key,
     telemetry::{self, Counter, Gauge},
@@ -31,6 +31,8 @@ const SWEEP_EVERY: u64 = 5 * MILLISECOND;
 const BACKLOG: u64 = 20 * SECOND;
 /// The buckets that one cleaning step looks at.
 const SWEEP_STEP: usize = 1_024;
+/// The shards that eviction tries before it will drop a key that was refused.
+const GENTLE_TURNS: usize = 4;
 
 /// A key's keyed hash: its low 48 bits name it within the shard that its high bits choose.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -101,29 +103,44 @@ impl Table {
         Id(hasher.finish())
     }
 
-    #[inline]
     pub(crate) fn apply(&self, id: Id, step: &Step) -> Reading {
-        self.apply_then(id, step, |reading| *reading)
+        let Step { pace, action: Action::Take, cost, need, patience: 0 } = step else {
+            return self.apply_to_entry(id, step);
+        };
+        if cost == need {
+            self.take(id, pace, *cost, |reading| *reading)
+        } else {
+            self.apply_to_entry(id, step)
+        }
     }
 
-    /// Does `step`, and returns the part of its reading that `pick` takes. Picking before the two ways
-    /// meet lets a packed bucket's reading stay in registers.
+    /// Charges `cost` with no wait, and returns the part of the reading that `pick` takes. Picking before
+    /// the two ways meet lets a packed bucket's reading stay in registers.
     #[inline(always)]
-    pub(crate) fn apply_then<R>(&self, id: Id, step: &Step, pick: impl Fn(&Reading) -> R) -> R {
-        let now = self.now();
-        if Shard::applies_packed(step) && self.packs.load(Relaxed) {
-            let picked = self.shard(id).lock().apply_packed(id, step, now, &pick);
+    pub(crate) fn take<R>(
+        &self,
+        id: Id,
+        pace: &Pace,
+        cost: u32,
+        pick: impl Fn(&Reading) -> R,
+    ) -> R {
+        if pace.kind == Kind::Token
+            && pace.block_for | pace.warm_up == 0
+            && self.packs.load(Relaxed)
+        {
+            let now = self.clock.now();
+            let picked = self.shard(id).lock().take_packed(id, pace, cost, now, &pick);
             if let Some(picked) = picked {
                 self.tidy(now);
                 return picked;
             }
         }
-        pick(&self.apply_to_entry(id, *step, now))
+        pick(&self.apply_to_entry(id, &Step::new(*pace, Action::Take, cost)))
     }
 
     #[inline(never)]
-    fn apply_to_entry(&self, id: Id, step: Step, now: u64) -> Reading {
-        self.edit_at(id, &step.pace, now, |entry, now| entry.apply(&step, now))
+    fn apply_to_entry(&self, id: Id, step: &Step) -> Reading {
+        self.edit(id, &step.pace, |entry, now| entry.apply(step, now))
     }
 
     /// Runs `edit` on the key's entry, or on a new one, which is kept if it then owes anything.
@@ -134,7 +151,20 @@ impl Table {
         pace: &Pace,
         edit: impl FnOnce(&mut Entry, u64) -> R,
     ) -> R {
-        self.edit_at(id, pace, self.now(), edit)
+        let now = self.now();
+        let (result, grown) = {
+            let mut shard = self.shard(id).lock();
+            let (result, grown) = shard.edit(id, pace, self.packs.load(Relaxed), now, edit);
+            if grown != 0 {
+                self.weight.0.fetch_add(grown as usize, Relaxed);
+            }
+            (result, grown)
+        };
+        if grown > 0 {
+            self.make_room(id, now);
+        }
+        self.tidy(now);
+        result
     }
 
     /// Runs `edit` on the key's entry if it holds more than a plain bucket.
@@ -157,7 +187,7 @@ impl Table {
         if self.wall { self.clock.wall() } else { self.clock.now() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn shards(&self) -> &[Apart<Mutex<Shard>>] {
         self.shards.get_or_init(|| {
             // Enough for threads to miss each other, and for one shard's growth to be a short pause.
@@ -167,55 +197,36 @@ impl Table {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn shard(&self, id: Id) -> &Mutex<Shard> {
         let shards = self.shards();
         &shards[(id.0 >> 48) as usize & (shards.len() - 1)].0
-    }
-
-    #[inline]
-    fn edit_at<R>(
-        &self,
-        id: Id,
-        pace: &Pace,
-        now: u64,
-        edit: impl FnOnce(&mut Entry, u64) -> R,
-    ) -> R {
-        let (result, grown) = {
-            let mut shard = self.shard(id).lock();
-            let (result, grown) = shard.edit(id, pace, self.packs.load(Relaxed), now, edit);
-            if grown != 0 {
-                self.weight.0.fetch_add(grown as usize, Relaxed);
-            }
-            (result, grown)
-        };
-        if grown > 0 {
-            self.make_room(id, now);
-        }
-        self.tidy(now);
-        result
     }
 
     /// Evicts down to the cap, in a bounded number of steps. Held slots and the key in use stay.
     fn make_room(&self, spare: Id, now: u64) {
         let shards = self.shards();
         let first = fastrand::usize(..shards.len());
-        for turn in first..first + 2 * shards.len().min(64) {
+        let others = (first..).map(|turn| &shards[turn % shards.len()].0);
+        // The shard that grew goes first. Otherwise shards drift in size under a long flood, until one
+        // has only refused keys left to give.
+        let turns = std::iter::once(self.shard(spare)).chain(others);
+        for (turn, shard) in turns.take(GENTLE_TURNS + 2 * shards.len().min(64)).enumerate() {
             if self.weight.0.load(Relaxed) <= self.cap.load(Relaxed) {
                 return;
             }
-            if let Some((weight, owed)) = shards[turn % shards.len()].0.lock().evict(spare, now) {
+            if let Some((weight, owed)) = shard.lock().evict(spare, now, turn >= GENTLE_TURNS) {
                 self.weight.0.fetch_sub(weight, Relaxed);
                 self.evicted.count(owed.into());
             }
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn tidy(&self, now: u64) {
         let due = self.next_sweep.load(Relaxed);
-        // The second test is for a wall clock that was set back.
-        if now >= due || due - now > BACKLOG {
+        // It is due, or so far off that a wall clock was set back.
+        if due.wrapping_sub(now).wrapping_sub(1) > BACKLOG {
             self.sweep(due, now);
         }
     }

@@ -11,7 +11,7 @@ use super::{
     entry::{Entry, throttles},
 };
 use crate::{
-    algorithm::{Account, Action, Bucket, Pace, Reading, State, Step, TICKS_PER_NANO},
+    algorithm::{Account, Action, Bucket, Kind, Pace, Reading, State, Step, TICKS_PER_NANO},
     clock::SECOND,
 };
 
@@ -140,24 +140,19 @@ impl Shard {
         })
     }
 
-    /// Whether `step` leaves a packed bucket packed.
+    /// The common case of [`edit`](Self::edit), with no entry made: a charge on a plain token bucket.
+    /// `None` if the key is not packed on this pace.
     #[inline(always)]
-    pub(super) fn applies_packed(Step { action, pace, .. }: &Step) -> bool {
-        matches!(action, Action::Take)
-            && pace.kind.is_bucket()
-            && pace.block_for | pace.warm_up == 0
-    }
-
-    /// The common case of [`edit`](Self::edit), with no entry made. `None` if the key is not packed on
-    /// this pace.
-    #[inline(always)]
-    pub(super) fn apply_packed<R>(
+    pub(super) fn take_packed<R>(
         &mut self,
         id: Id,
-        step: &Step,
+        pace: &Pace,
+        cost: u32,
         now: u64,
         pick: impl Fn(&Reading) -> R,
     ) -> Option<R> {
+        // Spelling out what is plain about the step lets the compiler drop the rest of the account.
+        let step = &Step::new(Pace::new(Kind::Token, pace.burst, pace.span), Action::Take, cost);
         let now = self.time(now);
         let Slot::Packed(tag, arrival) =
             self.slots.find_mut(Tag::new(id, 0).hash(), |slot| slot.tag().is(id))?
@@ -266,7 +261,8 @@ impl Shard {
     }
 
     /// Drops the sampled key that is missed least. Returns its weight, and whether it still owed.
-    pub(super) fn evict(&mut self, spare: Id, now: u64) -> Option<(usize, bool)> {
+    /// Unless `forced`, it drops none that was refused.
+    pub(super) fn evict(&mut self, spare: Id, now: u64, forced: bool) -> Option<(usize, bool)> {
         let buckets = self.slots.num_buckets();
         let start = fastrand::usize(..buckets);
         let mut never_refused = 0;
@@ -279,14 +275,15 @@ impl Shard {
                 never_refused += usize::from(!throttled);
                 never_refused <= SAMPLE
             })
-            .min()?;
+            .min()
+            .filter(|((throttled, _), _)| forced || !throttled)?;
         let (slot, _) = self.slots.get_bucket_entry(index).ok()?.remove();
         Some((slot.weight(), debt.1 > 0))
     }
 }
 
 impl Lane {
-    #[inline]
+    #[inline(always)]
     fn pack(&mut self, account: &Account<Bucket>) -> u64 {
         let arrival = ticks(account.stamp).saturating_add(account.meter.debt);
         self.charged = self.charged.max(account.stamp);

@@ -31,10 +31,10 @@ local function run(index, step_at, times, instead)
   if meter.load then value = meter.load() end
   if value and #value == meter.size then
     local tag
-    tag, stamp, blocked, a, b, c, d = unpack_from(meter.format, value)
+    tag, stamp, blocked, a, b, c, d, e = unpack_from(meter.format, value)
     if tag ~= meter.tag or not (stamp > 0 and stamp < 2 ^ 53) then value = nil end
   elseif value == false then
-    a, b, c, d = 0, 0, 0, 0
+    a, b, c, d, e = 0, 0, 0, 0, 0
   else
     value = nil
   end
@@ -67,7 +67,7 @@ local function run(index, step_at, times, instead)
       if meter.reset then
         meter.reset()
       else
-        a, b, c, d = 0, 0, 0, 0
+        a, b, c, d, e = 0, 0, 0, 0, 0
         meter.advance(0)
       end
     elseif action == BLOCK then
@@ -84,7 +84,7 @@ local function run(index, step_at, times, instead)
     if blocked > busy then busy = blocked end
     local seconds = busy / 1e9
     seconds = seconds - seconds % 1 + spare_seconds
-    local ttl, new = ttls[seconds], pack(meter.format, meter.tag, now, blocked, a, b, c, d)
+    local ttl, new = ttls[seconds], pack(meter.format, meter.tag, now, blocked, a, b, c, d, e)
     if not ttl then
       ttl = digits(seconds)
       ttls[seconds] = ttl

@@ -9,7 +9,7 @@ local now
 -- The key in hand, and the pace that it is checked under.
 local key, kind, calendar, burst, span, warm_up
 -- The key's state. Each algorithm says what it keeps in these.
-local a, b, c, d = 0, 0, 0, 0
+local a, b, c, d, e
 
 local meters = {}
 

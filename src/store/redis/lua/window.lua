@@ -1,4 +1,5 @@
--- a: the window's end, b: its width, both in microseconds; c: its count, d: the last window's.
+-- a: the window's end, b: its width, both in microseconds; c: its count, d: the last window's;
+-- e: the least that has been left of it.
 do
   local DAY = 86400000000
 
@@ -17,25 +18,27 @@ do
   end
 
   meters[3] = {
-    tag = 0xF171, format = '<I2ddddI4I4', size = 42,
+    tag = 0xF171, format = '<I2ddddI4I4d', size = 50,
 
     advance = function(elapsed)
       local width = span / 1000
       if b ~= width then a = c + d == 0 and 0 or min(a, end_of_window(now - elapsed / 1000)) end
       if now >= a then
         d = (kind == 4 and now < a + min(b, width)) and c or 0
-        a, c = end_of_window(now), 0
+        a, c, e = end_of_window(now), 0, width
       elseif a - now > 2 * width then
         a = min(a, end_of_window(end_of_window(now)))
       end
       b = width
+      if a - now < e then e = a - now end
     end,
 
     wait = function(need)
       local left, room = a - now, burst - need
       if room >= c then
         if d <= room - c then return 0 end
-        return max(left - floor((room - c) * b / d), 0) * 1000
+        local reach = floor((room - c) * b / d)
+        return e <= reach and 0 or (left - reach) * 1000
       end
       if kind == 3 then return left * 1000 end
       return (left + max(b - floor(room * b / c), 0)) * 1000
