@@ -40,7 +40,7 @@ pub(super) struct Gate {
     share: AtomicU64,
     /// When the share is next steered.
     next_turn: AtomicU64,
-    /// The requests that have started, counted only as far as the first few.
+    /// The requests that have started since none ran, counted only as far as the first few.
     started: AtomicU32,
     clock: Clock,
     load: Option<LoadSignal>,
@@ -72,7 +72,11 @@ impl Gate {
         if self.next_turn.fetch_update(Relaxed, Relaxed, due).is_ok() {
             self.steer(now);
         }
-        self.controller.lock().admit(reserve, now)
+        let mut controller = self.controller.lock();
+        if controller.is_idle() {
+            self.started.store(0, Relaxed);
+        }
+        controller.admit(reserve, now)
     }
 
     fn steer(&self, now: u64) {

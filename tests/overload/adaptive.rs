@@ -121,6 +121,19 @@ fn noise_and_slow_routes_at_half_of_capacity_are_not_shed() {
 }
 
 #[test]
+fn real_traffic_after_nothing_but_health_checks_is_not_shed_until_it_is_a_rush() {
+    for_each(&BACKENDS, |backend, seed| {
+        let checks = Backend { service: 0.000_1, ..backend };
+        let mut simulation = Simulation::new(rule(backend, seed), checks, seed);
+        simulation.run(60, 10.0);
+        simulation.backend = backend;
+        sheds_next_to_nothing(&simulation.run(30, 0.5 * backend.capacity()))?;
+        simulation.run(20, 3.0 * backend.capacity());
+        copes("in the rush", &simulation.run(20, 3.0 * backend.capacity()), backend, 0.85)
+    });
+}
+
+#[test]
 fn shedding_ends_with_the_rush() {
     for_each(&BACKENDS, |backend, seed| {
         let mut simulation = Simulation::new(rule(backend, seed), backend, seed);

@@ -31,9 +31,16 @@ impl Controller {
         self.bound.as_ref().map(Bound::usual)
     }
 
+    pub(crate) fn is_idle(&self) -> bool {
+        self.running == 0
+    }
+
     /// Starts a request unless too many run. `reserve` is the share kept for it on top of the bound.
     pub(crate) fn admit(&mut self, reserve: f64, now: u64) -> bool {
         self.tick(now);
+        if self.is_idle() {
+            self.watch.fresh = Moments::default();
+        }
         let admitted = self.bound.as_mut().is_none_or(|bound| bound.admits(self.running, reserve));
         self.running += u32::from(admitted);
         admitted
@@ -48,7 +55,7 @@ impl Controller {
         self.bound.iter_mut().for_each(Bound::count);
     }
 
-    /// Takes in how long a request ran. `first` marks the [`FIRST`] that ever started.
+    /// Takes in how long a request ran. `first` marks the [`FIRST`] to start since it was idle.
     pub(crate) fn time(&mut self, latency: u64, first: bool, now: u64) {
         match &mut self.bound {
             Some(bound) => bound.time(latency, now),

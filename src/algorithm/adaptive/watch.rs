@@ -3,7 +3,7 @@
 use super::{Moments, WINDOW};
 use crate::clock::{MILLISECOND, SECOND};
 
-/// This many requests, the first to start, found no queue to speak of even if the node starts in a rush.
+/// This many requests, the first to start on an idle service, find no queue to speak of even in a rush.
 pub(crate) const FIRST: u32 = 6;
 /// A response adds to the score by how far it is over this multiple of the usual latency.
 const QUEUED: f64 = 2.0;
@@ -19,6 +19,8 @@ const MEMORY: f64 = (600 * SECOND) as f64;
 #[derive(Debug, Default)]
 pub(super) struct Watch {
     pub usual: Moments,
+    /// The latencies of the [`FIRST`] since the service was last idle.
+    pub fresh: Moments,
     lesson: Moments,
     lesson_start: u64,
     /// The responses of the lesson that were no slower than usual.
@@ -30,7 +32,7 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    /// Starts again from the latency that a bound has measured.
+    /// Starts again from a latency that was measured with no queue.
     pub(super) fn resume(&mut self, usual: Moments, now: u64) {
         *self = Self {
             usual: Moments { count: usual.count.min(TRUSTED), ..usual },
@@ -47,7 +49,10 @@ impl Watch {
         running: u32,
         now: u64,
     ) -> Option<f64> {
-        if first || self.usual.count == 0.0 {
+        if first {
+            self.fresh.add(latency.max(1.0));
+        }
+        if (first && self.usual.count < FIRST.into()) || self.usual.count == 0.0 {
             self.usual.add(latency.max(1.0));
         }
         let ratio = latency / self.usual.mean;
@@ -61,15 +66,21 @@ impl Watch {
         self.learn(latency.max(1.0), ratio, now);
 
         let lasted = now.saturating_sub(self.run_start) as f64;
-        let rate = self.run / lasted;
+        if self.score < ALARM || lasted < PATIENCE {
+            return None;
+        }
+        let spread = self.usual.spread();
+        if self.fresh.mean > (4.0 + 2.0 * spread.min(5.0)) * self.usual.mean {
+            // It is this slow with no queue, so the work has changed: from health checks to real
+            // traffic, say.
+            self.resume(self.fresh, now);
+            return None;
+        }
         // A queue comes and goes by itself, and is longer then the wider the spread is.
+        let rate = self.run / lasted;
         let excess = f64::from(running) - QUEUED * rate * self.usual.mean;
         let proven = self.usual.count >= TRUSTED || self.run >= TRUSTED / 2.0 || excess > 50.0;
-        let stands = self.score >= ALARM
-            && proven
-            && lasted >= PATIENCE
-            && excess > 1.0 + 15.0 * self.usual.spread();
-        stands.then_some(rate)
+        (proven && excess > 1.0 + 15.0 * spread).then_some(rate)
     }
 
     fn learn(&mut self, latency: f64, ratio: f64, now: u64) {
