@@ -2,11 +2,14 @@
 
 use std::{pin::pin, time::Duration};
 
-use tower_quota::{Limiter, ManualClock, OnStoreError, Permit, Reason};
+use tower_quota::{Limiter, ManualClock, OnStoreError, Permit, Reason, RedisStore};
 
 use crate::{
     rig::{Metrics, SECOND, poll, store},
-    support::{eventually, redis::Redis},
+    support::{
+        eventually,
+        redis::{Redis, Sentinels},
+    },
 };
 
 /// A node that goes by `own`, on a Redis that goes by `shared`.
@@ -166,11 +169,30 @@ async fn a_restart_loses_the_lock_and_the_fence_still_rises() {
 }
 
 #[tokio::test]
+async fn a_failover_to_a_replica_that_lags_grants_it_twice_with_a_higher_fence() {
+    let (mut group, clock) = (Sentinels::start(), ManualClock::new());
+    let store = RedisStore::builder(group.url()).deadline(2 * SECOND).open().unwrap();
+    let lock = Limiter::builder("r").in_flight(1).clock(clock.clone()).store(store);
+    let lock = lock.build().unwrap();
+    group.replica.process.freeze();
+    group.primary.run::<()>(&["CLIENT", "KILL", "TYPE", "replica"]);
+    let holder = take(&lock).await;
+    group.primary.process.kill();
+    group.replica.process.thaw();
+
+    let successor = take(&lock).await;
+    assert!(successor.fence() > holder.fence() && !holder.is_lost(), "for now, both hold it");
+    clock.advance(2 * SECOND);
+    eventually("the first holder to learn of it", async || holder.is_lost()).await;
+    assert!(!successor.is_lost());
+}
+
+#[tokio::test]
 async fn without_redis_it_is_denied_unless_the_policy_says_otherwise() {
     let mut redis = Redis::start();
     redis.process.kill();
     let lock = || {
-        let store = tower_quota::RedisStore::open(redis.url()).unwrap();
+        let store = RedisStore::open(redis.url()).unwrap();
         Limiter::builder("r").in_flight(1).store(store)
     };
     let refusal = lock().build().unwrap().wait("job").await.unwrap_err();
