@@ -1,9 +1,12 @@
 //! The header fields that tell a client where it stands. The IETF's are a draft, so their format is
 //! kept to this file.
 
-use std::fmt::Write;
+use std::{fmt::Write, mem::swap, sync::LazyLock};
 
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{
+    HeaderMap, HeaderName, HeaderValue,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use smallvec::SmallVec;
 
@@ -14,6 +17,7 @@ use crate::{
     quota::Quota,
 };
 
+pub(super) const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 const STATE: HeaderName = HeaderName::from_static("ratelimit");
 static X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
@@ -135,6 +139,14 @@ const NUMBERS: usize = 32;
 const LONGEST_ITEM: usize = 3 * 128 + 2 + NUMBERS;
 
 impl State {
+    #[inline(always)]
+    fn value(self, policy: &HeaderValue) -> HeaderValue {
+        match self.name as usize {
+            ..=NUMBERS => value(self.write(policy, &mut [0; 2 * NUMBERS])),
+            _ => value(self.write(policy, &mut [0; LONGEST_ITEM])),
+        }
+    }
+
     /// Writes the item at the end of `text`, from the right, as digits come.
     #[inline(always)]
     fn write<'a>(self, policy: &HeaderValue, text: &'a mut [u8]) -> &'a [u8] {
@@ -217,20 +229,52 @@ impl Fields {
         tightest.map_or(Self::None, |shown| Self::of_one(style, clock, shown))
     }
 
+    /// All the headers of a refusal with a problem body. For the usual set, filling in a copy of a map
+    /// that has its names is much cheaper than making one.
+    #[inline(always)]
+    pub(super) fn for_problem(self, wait: Option<u64>) -> HeaderMap {
+        static USUAL: LazyLock<HeaderMap> = LazyLock::new(|| {
+            let names = [CONTENT_TYPE, RETRY_AFTER, POLICY, STATE];
+            names.into_iter().map(|name| (name, PROBLEM_JSON)).collect()
+        });
+        match (self, wait) {
+            (Self::Item { mut policy, state }, Some(wait)) => {
+                let (mut state, mut retry_after) = (state.value(&policy), retry_after(wait));
+                let mut headers = USUAL.clone();
+                for (name, value) in &mut headers {
+                    match name.as_str() {
+                        "retry-after" => swap(value, &mut retry_after),
+                        "ratelimit-policy" => swap(value, &mut policy),
+                        "ratelimit" => swap(value, &mut state),
+                        _ => {}
+                    }
+                }
+                headers
+            }
+            (fields, wait) => {
+                let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, PROBLEM_JSON)]);
+                fields.add_to_refusal(&mut headers, wait);
+                headers
+            }
+        }
+    }
+
+    /// A `Retry-After` that a callback has set stays.
+    pub(super) fn add_to_refusal(self, headers: &mut HeaderMap, wait: Option<u64>) {
+        if let Some(wait) = wait.filter(|_| !headers.contains_key(RETRY_AFTER)) {
+            let _ = headers.try_insert(RETRY_AFTER, retry_after(wait));
+        }
+        self.add_to(headers);
+    }
+
     /// Adds the fields to those that an inner layer may have set.
     #[inline(always)]
     pub(crate) fn add_to(self, headers: &mut HeaderMap) {
         match self {
             Self::None => {}
-            Self::Item { policy, state } if state.name as usize <= NUMBERS => {
-                let text = &mut [0; 2 * NUMBERS];
-                let item = state.write(&policy, text);
-                add_items(headers, || POLICY, policy);
-                add_items(headers, || STATE, value(item));
-            }
             Self::Item { policy, state } => {
-                let item = value(state.write(&policy, &mut [0; LONGEST_ITEM]));
-                add_lists(headers, [policy, item]);
+                let state = state.value(&policy);
+                add_lists(headers, [policy, state]);
             }
             Self::Lists(lists) => add_lists(headers, *lists),
             Self::XRateLimit { limit, remaining, reset } => {
@@ -240,6 +284,7 @@ impl Fields {
     }
 }
 
+#[inline(always)]
 fn add_lists(headers: &mut HeaderMap, [policy, state]: [HeaderValue; 2]) {
     add_items(headers, || POLICY, policy);
     add_items(headers, || STATE, state);
@@ -258,8 +303,14 @@ fn add_tightest(headers: &mut HeaderMap, limit: u32, remaining: u32, reset: u64)
     }
 }
 
+/// Rounded up, so that waiting that long is enough.
 #[inline]
-pub(super) fn number_value(number: u64) -> HeaderValue {
+fn retry_after(wait: u64) -> HeaderValue {
+    number_value(wait.div_ceil(SECOND).max(1))
+}
+
+#[inline]
+fn number_value(number: u64) -> HeaderValue {
     value(itoa::Buffer::new().format(number).as_bytes())
 }
 

@@ -3,19 +3,15 @@
 use std::{borrow::Cow, fmt, sync::Arc};
 
 use bytes::Bytes;
-use http::{
-    HeaderMap, HeaderValue, Response, StatusCode,
-    header::{CONTENT_TYPE, RETRY_AFTER},
-};
+use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 use serde_json::json;
 
-use super::{fields::number_value, grpc, view::RequestView};
-use crate::{
-    clock::SECOND,
-    decision::{Reason, Refusal},
+use super::{
+    fields::{Fields, PROBLEM_JSON},
+    grpc,
+    view::RequestView,
 };
-
-const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
+use crate::decision::{Reason, Refusal};
 
 type Callback = dyn Fn(&Refusal, &RequestView<'_>) -> Response<Bytes> + Send + Sync;
 
@@ -138,17 +134,17 @@ pub(super) fn problem<'a>(reason: Reason, rules: impl Iterator<Item = &'a str>) 
     problem.to_string().into()
 }
 
-#[inline]
-pub(super) fn with_problem(reason: Reason, problem: Bytes) -> Response<Bytes> {
-    respond(status(reason), PROBLEM_JSON, problem)
-}
-
-/// Rounded up, so that waiting that long is enough. One that a callback has set stays.
-#[inline]
-pub(super) fn add_retry_after(headers: &mut HeaderMap, wait: Option<u64>) {
-    if let Some((wait, entry)) = wait.zip(headers.try_entry(RETRY_AFTER).ok()) {
-        let _ = entry.or_try_insert_with(|| number_value(wait.div_ceil(SECOND).max(1)));
-    }
+#[inline(always)]
+pub(super) fn with_problem(
+    reason: Reason,
+    problem: Bytes,
+    wait: Option<u64>,
+    fields: Fields,
+) -> Response<Bytes> {
+    let mut response = Response::new(problem);
+    *response.status_mut() = status(reason);
+    *response.headers_mut() = fields.for_problem(wait);
+    response
 }
 
 /// A request that is turned away before any rule is charged.
@@ -169,9 +165,9 @@ impl Rejection {
 #[cfg(feature = "axum")]
 impl axum::response::IntoResponse for Refusal {
     fn into_response(self) -> axum::response::Response {
-        let mut response = with_problem(self.reason, problem(self.reason, self.rules()));
-        add_retry_after(response.headers_mut(), self.retry_after.map(crate::clock::nanos));
-        response.map(Into::into)
+        let (problem, wait) =
+            (problem(self.reason, self.rules()), self.retry_after.map(crate::clock::nanos));
+        with_problem(self.reason, problem, wait, Fields::None).map(Into::into)
     }
 }
 

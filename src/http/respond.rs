@@ -68,13 +68,11 @@ pub(super) fn refused<'a>(
             let mut others = rules.clone();
             let alone = others.next().filter(|_| others.next().is_none());
             let usual = alone.filter(|_| reason != Reason::Impossible && !reason.is_unavailable());
-            refusal::with_problem(
-                reason,
-                usual.map_or_else(problem, |rule| rule.problem.get_or_init(problem).clone()),
-            )
+            let problem =
+                usual.map_or_else(problem, |rule| rule.problem.get_or_init(problem).clone());
+            return refusal::with_problem(reason, problem, wait, fields);
         }
     };
-    refusal::add_retry_after(response.headers_mut(), wait);
-    fields.add_to(response.headers_mut());
+    fields.add_to_refusal(response.headers_mut(), wait);
     response
 }

@@ -116,10 +116,11 @@ fn respond<B, E>(
     hold: Option<Box<Hold>>,
 ) -> Result<Response<ResponseBody<B>>, E> {
     match result {
-        Ok(mut response) => {
+        Ok(response) => {
             let hold = hold.and_then(|hold| hold.responded(response.status(), response.headers()));
+            let mut response = response.map(|body| ResponseBody::inner(body, hold));
             std::mem::take(fields).add_to(response.headers_mut());
-            Ok(response.map(|body| ResponseBody::inner(body, hold)))
+            Ok(response)
         }
         Err(error) => {
             hold.into_iter().for_each(|mut hold| hold.failed());
