@@ -6,7 +6,7 @@ use toml::Value;
 
 use super::{
     MAX_TEXT,
-    table::{Fields, Problem, duration, list, method, nested, parsed, plain, table, word},
+    table::{Fields, Problem, duration, list, method, nested, parsed, plain, table, whole, word},
 };
 use crate::{
     algorithm::Breaker,
@@ -69,8 +69,17 @@ fn syntax(text: &str, error: &toml::de::Error) -> Error {
     let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or(text);
     let line = before.matches('\n').count() + 1;
     let column = before.rsplit('\n').next().map_or(0, |start| start.chars().count()) + 1;
+    let source = text.split('\n').nth(line - 1).unwrap_or_default();
+    // What a paste from a web page or a chat brings along is hard to see in an editor.
+    let pasted =
+        |c: &char| !c.is_ascii() && c.is_whitespace() || "“”‘’\u{200b}\u{feff}".contains(*c);
+    let hint = match source.chars().find(pasted) {
+        Some(c) => format!("; the line has U+{:04X}, so retype its spaces and quotes", c as u32),
+        None if source.trim_start().starts_with("```") => "; remove the Markdown fence".into(),
+        None => String::new(),
+    };
     Error::Text(format!(
-        "the rules are not valid TOML, at line {line}, column {column}: {}",
+        "the rules are not valid TOML, at line {line}, column {column}: {}{hint}",
         error.message().trim()
     ))
 }
@@ -79,9 +88,9 @@ fn settings(mut fields: Fields) -> Result<Rules, Problem> {
     let mut rules = Rules::new();
     rules = fields.set(rules, "trusted_proxies", proxies, Rules::trusted_proxies)?;
     rules = fields.set(rules, "forwarded_header", plain::<String>, Rules::forwarded_header)?;
-    rules = fields.set(rules, "ipv6_prefix", plain, Rules::ipv6_prefix)?;
+    rules = fields.set(rules, "ipv6_prefix", whole, Rules::ipv6_prefix)?;
     rules = fields.set(rules, "headers", word, Rules::headers)?;
-    rules = fields.set(rules, "max_keys", plain, Rules::max_keys)?;
+    rules = fields.set(rules, "max_keys", whole, Rules::max_keys)?;
     rules.settings.exempt = fields.take("exempt", list(requests))?;
     rules.settings.priority = fields.take("priority", list(requests))?;
     fields.finish().map(|()| rules)
@@ -101,13 +110,13 @@ fn rule(mut fields: Fields) -> Result<Rule, Problem> {
     rule = fields.set(rule, "on_missing_key", word, Rule::on_missing_key)?;
     rule = fields.set(rule, "limit", parsed, Rule::limit)?;
     rule = fields.set(rule, "algorithm", word, Rule::algorithm)?;
-    rule = fields.set(rule, "burst", plain, Rule::burst)?;
-    rule = fields.set(rule, "cost", plain, Rule::cost)?;
+    rule = fields.set(rule, "burst", whole, Rule::burst)?;
+    rule = fields.set(rule, "cost", whole, Rule::cost)?;
     rule = fields.set(rule, "max_wait", duration, Rule::max_wait)?;
     rule = fields.set(rule, "scope", word, Rule::scope)?;
     rule = fields.set(rule, "on_store_error", with_redis(word), Rule::on_store_error)?;
     rule = fields.set(rule, "prefetch", with_redis(plain), Rule::prefetch)?;
-    rule = fields.set(rule, "shards", with_redis(plain), Rule::shards)?;
+    rule = fields.set(rule, "shards", with_redis(whole), Rule::shards)?;
     rule = fields.set(rule, "plan", parsed::<KeySource>, Rule::plan)?;
     rule = fields.set(rule, "plans", quotas, Rule::plans)?;
     rule = fields.set(rule, "overrides", quotas, Rule::overrides)?;
@@ -115,12 +124,12 @@ fn rule(mut fields: Fields) -> Result<Rule, Problem> {
     rule = fields.set(rule, "count", list(plain::<Counted>), Rule::count)?;
     rule = fields.set(rule, "block_for", duration, Rule::block_for)?;
     rule = fields.set(rule, "warm_up", duration, Rule::warm_up)?;
-    rule = fields.set(rule, "in_flight", plain, Rule::in_flight)?;
+    rule = fields.set(rule, "in_flight", whole, Rule::in_flight)?;
     rule = fields.set(rule, "breaker", breaker, Rule::breaker)?;
     rule = fields.set(rule, "adaptive", plain, Rule::adaptive)?;
     rule = fields.set(rule, "reserve", plain, Rule::reserve)?;
     rule = fields.set(rule, "response", plain, Rule::response)?;
-    rule = fields.set(rule, "max_keys", plain, Rule::max_keys)?;
+    rule = fields.set(rule, "max_keys", whole, Rule::max_keys)?;
     rule = fields.set(rule, "reveal_key", plain, Rule::reveal_key)?;
     fields.finish().map(|()| rule)
 }
@@ -137,7 +146,7 @@ fn with_redis<T>(read: fn(Value) -> Result<T, String>) -> impl Fn(Value) -> Resu
 
 fn proxies(value: Value) -> Result<TrustedProxies, String> {
     if value.is_integer() {
-        plain(value).map(TrustedProxies::Hops)
+        whole(value).map(TrustedProxies::Hops)
     } else {
         list(plain)(value).map(TrustedProxies::Ranges)
     }
@@ -174,7 +183,7 @@ fn requests(value: Value) -> Result<Match, String> {
 fn breaker(value: Value) -> Result<Breaker, String> {
     inner(value, |fields| {
         let breaker = fields.set(Breaker::new(), "failure_rate", plain, Breaker::failure_rate)?;
-        let breaker = fields.set(breaker, "window", plain, Breaker::window)?;
+        let breaker = fields.set(breaker, "window", whole, Breaker::window)?;
         fields.set(breaker, "open_for", duration, Breaker::open_for)
     })
 }

@@ -64,6 +64,16 @@ pub(super) fn plain<T: DeserializeOwned>(value: Value) -> Result<T, String> {
     value.try_into().map_err(|error: toml::de::Error| error.message().trim().to_owned())
 }
 
+/// A whole number. serde would name a Rust type in its error.
+pub(super) fn whole<T: TryFrom<i64>>(value: Value) -> Result<T, String> {
+    match value {
+        Value::Integer(number) => {
+            T::try_from(number).map_err(|_| format!("{number} is out of range"))
+        }
+        _ => Err("write a whole number, without quotes".into()),
+    }
+}
+
 /// One of a few words, in any letter case, with `-`, `_` or a space inside.
 pub(super) fn word<T: DeserializeOwned>(value: Value) -> Result<T, String> {
     plain(plain::<String>(value)?.trim().to_lowercase().replace(['_', ' '], "-").into())

@@ -64,19 +64,21 @@ impl Registry {
     /// Forgets the states that no rule uses, once all in them has expired.
     fn retire(&mut self, set: &RuleSet) {
         let in_use: HashSet<_> = set.limits().map(|limit| Arc::as_ptr(limit.standing())).collect();
+        self.limiters
+            .retain(|name, limiter| self.in_force.contains_key(name) || limiter.is_shared());
         let mut retired = 0;
-        self.states.retain(|_, states| {
+        self.states.retain(|name, states| {
+            // A limiter of a removed rule goes on charging its last state.
+            let held = self.limiters.contains_key(name) && !self.in_force.contains_key(name);
             states.retain(|standing| {
                 in_use.contains(&Arc::as_ptr(standing)) || {
-                    let keep = retired < MAX_RETIRED && !standing.purge();
+                    let keep = retired < MAX_RETIRED && (held || !standing.purge());
                     retired += usize::from(keep);
                     keep
                 }
             });
             !states.is_empty()
         });
-        self.limiters
-            .retain(|name, limiter| self.in_force.contains_key(name) || limiter.is_shared());
     }
 
     pub(super) fn limiter(&mut self, rule: &str) -> Option<Limiter> {

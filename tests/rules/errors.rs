@@ -166,6 +166,18 @@ fn names_are_present_distinct_and_printable() {
 }
 
 #[test]
+fn a_slip_that_is_hard_to_see_is_spelled_out() {
+    for (text, advice) in [
+        (rule("limit\u{a0}= '1/s'"), "the line has U+00A0"),
+        (rule("limit = “1/s”"), "the line has U+201C"),
+        (format!("```toml\n{}```", rule("limit = '1/s'")), "remove the Markdown fence"),
+        (rule("limit = '1/s'; burst = '5'"), "`burst`: write a whole number, without quotes"),
+    ] {
+        assert!(error(&text).contains(advice), "{}", error(&text));
+    }
+}
+
+#[test]
 fn a_text_without_rules_does_not_switch_limiting_off() {
     for text in ["", " \r\n", "\u{feff}", "# the rules\n", "[[exempt]]\npath = '/healthz'\n"] {
         assert!(error(text).contains("write `rule = []`"), "{text:?}");

@@ -138,9 +138,9 @@ async fn settings_made_in_code_survive(site: Site) {
 async fn a_limiter_follows_its_rule(site: Site) {
     let layer = site.node(&rule("limit = '2/hour'"));
     let limiter = layer.handle().limiter("api").unwrap();
-    assert_eq!(passes(&layer, CLIENT, 1).await, 1);
     reload(&layer, "rule = []");
     assert!(layer.handle().limiter("api").is_none());
+    assert_eq!(limiter.check(CLIENT).await.unwrap().remaining(), 1);
     reload(&layer, &rule("limit = '5/hour'"));
     assert_eq!(limiter.check_n(CLIENT, 3).await.unwrap().remaining(), 1);
     assert_eq!(passes(&layer, CLIENT, 3).await, 1);
