@@ -150,15 +150,17 @@ async fn monitoring_and_the_manual_name_the_metrics_that_are_emitted() {
     let lock = Limiter::builder("lock").in_flight(1).store(site.store().unwrap());
     let held = lock.clock(site.clock.clone()).build().unwrap().check("job").await.unwrap();
     site.redis.as_mut().unwrap().process.kill();
-    eventually("Redis and the lock to be lost", async || {
+    eventually("Redis to be lost", async || {
         site.wait(1);
         status(&layer, "/leased").await;
-        ["store_breaker_open", "store_errors_total", "fallback_decisions", "slots_lost"]
+        ["store_breaker_open", "store_errors_total", "fallback_decisions"]
             .iter()
             .all(|name| scrape.sum(&[name]) > 0.0)
     })
     .await;
-    assert!(held.is_lost());
+    site.wait(10);
+    drop(held);
+    assert_eq!(scrape.sum(&["slots_lost_total"]), 1.0);
 
     let emitted = names(&scrape.0.render());
     assert_eq!(names(&read("monitoring/dashboard.json")), emitted);

@@ -6,7 +6,8 @@
 //! cargo run --manifest-path examples/nacos/Cargo.toml -- 127.0.0.1:8848
 //! ```
 //!
-//! It serves on 127.0.0.1:3000, or on the port in `PORT`. It uses the feature `config`.
+//! It serves on 127.0.0.1:3000, or on the port in `PORT`. The Nacos client keeps a cache in `~/nacos`.
+//! It uses the feature `config`.
 
 use std::{env, error::Error, net::SocketAddr, sync::Arc};
 
