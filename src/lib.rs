@@ -83,3 +83,26 @@ impl std::str::FromStr for Rules {
         Err(Error::Text("to read rules from text, turn on tower-quota's `config` feature".into()))
     }
 }
+
+/// The manual's code runs with the doctests.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident: $path:literal,)+) => {$(
+            #[doc = include_str!($path)]
+            struct $name;
+        )+};
+    }
+
+    pages! {
+        Readme: "../README.md",
+        Algorithms: "../docs/algorithms.md",
+        Guide: "../docs/guide.md",
+        Migrating: "../docs/migrating.md",
+        Operating: "../docs/operating.md",
+        Overload: "../docs/overload.md",
+        Redis: "../docs/redis.md",
+        Rules: "../docs/rules.md",
+        Scaling: "../docs/scaling.md",
+    }
+}

@@ -33,7 +33,7 @@ pub enum Algorithm {
     SlidingLog,
 }
 
-/// What a rule meters. The numbers are the ones that the Lua uses.
+/// What a rule meters. The Lua goes by the same numbers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     Token = 1,

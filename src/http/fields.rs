@@ -166,6 +166,14 @@ impl State {
 /// Writes `number` so that it ends at `end`, and returns where it starts.
 #[inline(always)]
 fn put_digits(text: &mut [u8], mut end: usize, mut number: u64) -> usize {
+    // Three digits at a time, since each division has to wait for the one before it.
+    while number >= 1_000 {
+        let three = (number % 1_000) as u16;
+        (end, number) = (end - 3, number / 1_000);
+        text[end..end + 3].copy_from_slice(
+            &[three / 100, three / 10 % 10, three % 10].map(|digit| b'0' + digit as u8),
+        );
+    }
     loop {
         end -= 1;
         text[end] = b'0' + (number % 10) as u8;

@@ -16,12 +16,12 @@ use crate::{
 };
 
 impl RuleSet {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fields(&self, checks: &[Check<'_>]) -> Fields {
         if self.headers == Headers::None {
             return Fields::None;
         }
-        let shown = checks.iter().filter_map(|check| {
+        let shown = |check: &Check<'_>| {
             Some(Shown {
                 labels: self.rule_of(check).labels.as_ref()?,
                 tier: check.tier().0,
@@ -29,8 +29,12 @@ impl RuleSet {
                 remaining: check.remaining(),
                 next: check.next(),
             })
-        });
-        Fields::of_all(self.headers, &self.clock, shown)
+        };
+        match checks {
+            [only] => shown(only)
+                .map_or(Fields::None, |only| Fields::of_one(self.headers, &self.clock, only)),
+            _ => Fields::of_all(self.headers, &self.clock, checks.iter().filter_map(shown)),
+        }
     }
 
     pub(crate) fn refuse(

@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, request::Parts};
+use http::Request;
 use smallvec::SmallVec;
 
 use super::{
@@ -123,10 +123,6 @@ impl RuleSet {
         RequestView::of(request, &self.resolver)
     }
 
-    pub(crate) fn view_parts<'a>(&'a self, parts: &'a Parts) -> RequestView<'a> {
-        RequestView::of_parts(parts, &self.resolver)
-    }
-
     /// The rules whose paths match, in order. `room` holds them if they are not the same for all.
     #[inline(always)]
     pub(crate) fn select<'a>(
@@ -145,7 +141,7 @@ impl RuleSet {
     }
 
     /// Adds a check for each of the selected rules that applies.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn collect<'a>(
         &'a self,
         indices: &[u32],
@@ -153,7 +149,9 @@ impl RuleSet {
         mut pass: Pass<'_>,
         checks: &mut Checks<'a>,
     ) -> Result<(), Box<Rejection>> {
-        checks.reserve(indices.len());
+        if indices.len() > 1 {
+            checks.reserve(indices.len());
+        }
         for &index in indices {
             let Active { selector, limit, reserves, .. } = &self.rules[index as usize];
             if !selector.applies(request) {

@@ -6,7 +6,7 @@ use std::{
     net::IpAddr,
 };
 
-use http::{Extensions, HeaderMap, Method, Request, Uri, request::Parts};
+use http::{Extensions, HeaderMap, Method, Request, Uri};
 
 use super::{address::Resolver, path};
 use crate::key::Network;
@@ -31,34 +31,13 @@ pub struct RequestView<'a> {
 }
 
 impl<'a> RequestView<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn of<B>(request: &'a Request<B>, resolver: &'a Resolver) -> Self {
-        Self::new(
-            request.method(),
-            request.uri(),
-            request.headers(),
-            request.extensions(),
-            resolver,
-        )
-    }
-
-    pub(super) fn of_parts(parts: &'a Parts, resolver: &'a Resolver) -> Self {
-        Self::new(&parts.method, &parts.uri, &parts.headers, &parts.extensions, resolver)
-    }
-
-    #[inline]
-    fn new(
-        method: &'a Method,
-        uri: &'a Uri,
-        headers: &'a HeaderMap,
-        extensions: &'a Extensions,
-        resolver: &'a Resolver,
-    ) -> Self {
         Self {
-            method,
-            uri,
-            headers,
-            extensions,
+            method: request.method(),
+            uri: request.uri(),
+            headers: request.headers(),
+            extensions: request.extensions(),
             resolver,
             client: Cell::new(None),
             path: OnceCell::new(),

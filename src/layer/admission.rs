@@ -1,15 +1,21 @@
 //! From decided checks to a refusal, or to what a request carries while it runs.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
 
 use bytes::Bytes;
-use futures_util::future::join_all;
-use http::{Extensions, Response, request::Parts};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join_all},
+};
+use http::{Extensions, Request, Response};
 
 use super::{handle::Shared, hold::Hold};
 use crate::{
     decision::Verdict,
-    http::{AsyncExtractor, Fields, Pass, RequestView, RuleSet, Selection},
+    http::{AsyncExtractor, Extracted, Fields, Pass, RequestView, RuleSet, Selection},
     limiter::{Check, Checks, attempt::Attempt, verdict},
 };
 
@@ -20,7 +26,7 @@ pub(super) struct Admission {
 }
 
 /// Reports the verdict, and returns the response if it is a refusal.
-#[inline]
+#[inline(always)]
 pub(super) fn refusal(
     shared: &Shared,
     rules: &RuleSet,
@@ -31,7 +37,7 @@ pub(super) fn refusal(
         .map(|denial| rules.refuse(request, checks, denial, shared.on_refusal.as_ref()))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn admit(
     shared: &Shared,
     rules: &RuleSet,
@@ -47,41 +53,85 @@ pub(super) fn admit(
     Admission { fields, hold: holds.then(|| Hold::new(rules, checks)) }
 }
 
-/// The verdict of a request that needs the store, a turn, or the `futures` of async extractors.
-pub(super) async fn await_verdict(
-    shared: Arc<Shared>,
-    rules: Arc<RuleSet>,
-    mut parts: Parts,
-    mut attempt: Attempt,
-    futures: Vec<AsyncExtractor>,
-) -> Result<(Parts, Admission), Response<Bytes>> {
-    attempt.run().await;
-    if !futures.is_empty() && !attempt.is_refused() {
-        let mut distinct = Vec::new();
-        futures
-            .into_iter()
-            .for_each(|future| distinct.extend((!distinct.contains(&future)).then_some(future)));
-        let launched: Vec<_> =
-            distinct.iter().map(|future| future.0(&rules.view_parts(&parts))).collect();
-        let awaited: Vec<_> = distinct.into_iter().zip(join_all(launched).await).collect();
-        {
-            let (view, mut rest) = (rules.view_parts(&parts), Checks::new());
-            rules
-                .collect(
-                    rules.select(&view, &mut Selection::new()),
-                    &view,
-                    Pass::Second(&awaited),
-                    &mut rest,
-                )
-                .map_err(|rejection| rejection.response(&view))?;
-            attempt.complete(rest);
+/// The way to the verdict of a request that needs the store, a turn, or async extractors.
+pub(super) struct Deciding {
+    pub shared: Arc<Shared>,
+    pub rules: Arc<RuleSet>,
+    pub stage: Stage,
+}
+
+pub(super) enum Stage {
+    /// The checks in hand come first, and then these extractors.
+    Checking(Vec<AsyncExtractor>),
+    Extracting(BoxFuture<'static, Vec<(AsyncExtractor, Extracted)>>),
+    Admitted(Admission),
+}
+
+impl Deciding {
+    /// Ready with the response if the request is refused, and otherwise once it is admitted.
+    pub(super) fn poll<B>(
+        &mut self,
+        attempt: &mut Attempt,
+        request: &mut Request<B>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Response<Bytes>>> {
+        let Self { shared, rules, stage } = self;
+        loop {
+            match stage {
+                Stage::Checking(extractors) => {
+                    ready!(attempt.poll(cx));
+                    if !extractors.is_empty() && !attempt.checks.iter().any(Check::refuses) {
+                        *stage = Stage::Extracting(extract(extractors, &rules.view(request)));
+                        continue;
+                    }
+                    if let Some(response) =
+                        refusal(shared, rules, &rules.view(request), &attempt.checks)
+                    {
+                        return Poll::Ready(Some(response));
+                    }
+                    *stage = Stage::Admitted(admit(
+                        shared,
+                        rules,
+                        request.extensions_mut(),
+                        &mut attempt.checks,
+                    ));
+                    attempt.keep();
+                }
+                Stage::Extracting(extracting) => {
+                    let awaited = ready!(extracting.as_mut().poll(cx));
+                    let (view, mut room, mut rest) =
+                        (rules.view(request), Selection::new(), Checks::new());
+                    let selected = rules.select(&view, &mut room);
+                    if let Err(rejection) =
+                        rules.collect(selected, &view, Pass::Second(&awaited), &mut rest)
+                    {
+                        return Poll::Ready(Some(rejection.response(&view)));
+                    }
+                    attempt.complete(rest);
+                    *stage = Stage::Checking(Vec::new());
+                }
+                Stage::Admitted(_) => return Poll::Ready(None),
+            }
         }
-        attempt.run().await;
     }
-    let mut checks = attempt.into_checks();
-    if let Some(response) = refusal(&shared, &rules, &rules.view_parts(&parts), &checks) {
-        return Err(response);
+
+    pub(super) fn take_admission(&mut self) -> Admission {
+        match &mut self.stage {
+            Stage::Admitted(admission) => std::mem::take(admission),
+            _ => Admission::default(),
+        }
     }
-    let admission = admit(&shared, &rules, &mut parts.extensions, &mut checks);
-    Ok((parts, admission))
+}
+
+/// Runs each of `extractors` once, however many rules have it.
+fn extract(
+    extractors: &[AsyncExtractor],
+    request: &RequestView<'_>,
+) -> BoxFuture<'static, Vec<(AsyncExtractor, Extracted)>> {
+    let distinct = (0..).zip(extractors).filter(|&(index, one)| !extractors[..index].contains(one));
+    let launched = distinct.map(|(_, one)| {
+        let one = one.clone();
+        one.0(request).map(|extracted| (one, extracted))
+    });
+    Box::pin(join_all(launched))
 }

@@ -7,20 +7,20 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, Response, request::Parts};
+use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
-    admission::Admission,
+    admission::{Admission, Deciding},
     body::ResponseBody,
     hold::Hold,
-    waiting::{Waited, Waiting},
+    waiting::Waiting,
 };
 
 use crate::http::Fields;
 
-type WaitingRequest<S, B> = Waiting<S, B, (Parts, Admission), Response<Bytes>>;
+type WaitingRequest<S, B> = Waiting<S, Request<B>, Deciding>;
 
 pin_project! {
     /// The response of a [`RateLimit`](super::RateLimit) for HTTP and gRPC.
@@ -94,13 +94,16 @@ where
                     return Poll::Ready(Ok(std::mem::take(response).map(ResponseBody::ours)));
                 }
                 StateProjection::Waiting { waiting } => {
-                    let next = match ready!(waiting.poll(cx)) {
-                        Waited::Passed(body, (parts, admission)) => State::Running {
-                            future: waiting.service.call(Request::from_parts(parts, body)),
-                            admission,
-                        },
-                        Waited::Refused(response) => State::Refused { response },
-                        Waited::Failed(error) => return Poll::Ready(Err(error)),
+                    let Waiting { attempt, request: Some(request), extra, .. } = &mut **waiting
+                    else {
+                        return Poll::Pending;
+                    };
+                    let next = match ready!(extra.poll(attempt, request, cx)) {
+                        Some(response) => State::Refused { response },
+                        None => {
+                            let future = ready!(waiting.poll_call(cx))?;
+                            State::Running { future, admission: waiting.extra.take_admission() }
+                        }
                     };
                     state.set(next);
                 }

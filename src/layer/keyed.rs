@@ -10,10 +10,7 @@ use std::{
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{
-    RateLimit, RateLimitLayer,
-    waiting::{Waited, Waiting},
-};
+use super::{RateLimit, RateLimitLayer, waiting::Waiting};
 use crate::{
     decision::Refusal,
     key::Key,
@@ -109,9 +106,8 @@ impl<S: Service<R> + Clone, R> Service<R> for RateLimit<S, Keyed<R>> {
                 Err(refusal) => State::Refused { refusal: Some(refusal) },
             },
             Some(next) => {
-                let decided = Attempt::finish(checks, next);
-                let verdict = Box::pin(async { Receipt::if_needed(&mut decided.await) });
-                State::Waiting { waiting: Waiting::new(verdict, &mut self.inner, request) }
+                let attempt = Attempt::new(&mut checks, Some(next), Reach::Whole);
+                State::Waiting { waiting: Waiting::new(attempt, &mut self.inner, request, None) }
             }
         };
         KeyedFuture { state }
@@ -125,7 +121,7 @@ pin_project! {
         S: Service<R>,
     {
         #[pin]
-        state: State<S::Future, Waiting<S, R, Option<Box<Receipt>>, Refusal>>,
+        state: State<S::Future, Waiting<S, R, Option<Option<Box<Receipt>>>>>,
     }
 }
 
@@ -164,14 +160,18 @@ impl<S: Service<R>, R> Future for KeyedFuture<S, R> {
                     });
                 }
                 StateProjection::Waiting { waiting } => {
-                    let next = match ready!(waiting.poll(cx)) {
-                        Waited::Passed(request, receipt) => {
-                            State::Running { future: waiting.service.call(request), receipt }
-                        }
-                        Waited::Refused(refusal) => State::Refused { refusal: Some(refusal) },
-                        Waited::Failed(error) => return Poll::Ready(Err(KeyedError::Inner(error))),
-                    };
-                    state.set(next);
+                    // `extra` is set once the request has passed.
+                    if waiting.extra.is_none() {
+                        ready!(waiting.attempt.poll(cx));
+                        waiting.extra = Some(
+                            Receipt::if_needed(&mut waiting.attempt.checks)
+                                .map_err(KeyedError::Refused)?,
+                        );
+                        waiting.attempt.keep();
+                    }
+                    let future = ready!(waiting.poll_call(cx)).map_err(KeyedError::Inner)?;
+                    let receipt = waiting.extra.take().flatten();
+                    state.set(State::Running { future, receipt });
                 }
             }
         }

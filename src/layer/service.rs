@@ -10,7 +10,7 @@ use tower_service::Service;
 
 use super::{
     Http,
-    admission::{self, Admission},
+    admission::{self, Admission, Deciding, Stage},
     body::ResponseBody,
     future::ResponseFuture,
     waiting::Waiting,
@@ -103,11 +103,18 @@ impl<S: Clone> RateLimit<S> {
         let next = attempt::advance(&mut checks, reach);
         if next.is_some() || (reach == Reach::Part && !checks.iter().any(Check::refuses)) {
             drop(view);
-            let (parts, body) = request.into_parts();
-            let attempt = Attempt::new(checks, next, reach);
-            let verdict =
-                admission::await_verdict(shared.clone(), rules.clone(), parts, attempt, futures);
-            return ResponseFuture::waiting(Waiting::new(Box::pin(verdict), &mut self.inner, body));
+            let deciding = Deciding {
+                shared: shared.clone(),
+                rules: rules.clone(),
+                stage: Stage::Checking(futures),
+            };
+            let attempt = Attempt::new(&mut checks, next, reach);
+            return ResponseFuture::waiting(Waiting::new(
+                attempt,
+                &mut self.inner,
+                request,
+                deciding,
+            ));
         }
         if let Some(response) = admission::refusal(shared, rules, &view, &checks) {
             return ResponseFuture::refused(response);

@@ -3,20 +3,22 @@
 //! [`advance`] does all that can be done at once, which for limits in memory is everything. What is
 //! left is awaited by an [`Attempt`], which gives back all that it took if it is dropped on the way.
 
-use std::sync::Arc;
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
 
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use smallvec::SmallVec;
 use tokio::{runtime, sync::oneshot};
 
 use super::{
     check::{Check, Checks, Needs, Stage},
     limit::Rank,
-    line::{Place, Waiter},
+    line::{self, InLine, Waiter},
 };
 use crate::{
-    algorithm::Kind,
-    clock::{Clock, MILLISECOND},
     decision::Reason,
     store::{Answers, Charge, Charging, StoreError},
 };
@@ -37,14 +39,16 @@ pub(crate) enum Next {
     /// The answers for the checks at these indices.
     Answers(SmallVec<[usize; 4]>, Charging),
     Renewal(oneshot::Receiver<()>),
-    /// All have passed, and the request's turn comes at this time.
-    Turn(u64, Clock, Waiter),
+    /// All have passed, and the request's turn comes when this ends.
+    Turn(BoxFuture<'static, ()>),
     /// The check at this index was refused, and may stand in line.
     Line(usize),
+    /// It stands in that line.
+    InLine(usize, BoxFuture<'static, Option<Box<InLine>>>),
 }
 
 /// `None` once the verdict stands.
-#[inline]
+#[inline(always)]
 pub(crate) fn advance(checks: &mut [Check<'_>], reach: Reach) -> Option<Next> {
     if let ([check], Reach::Whole) = (&mut *checks, reach)
         && check.stage == Stage::Open
@@ -53,6 +57,7 @@ pub(crate) fn advance(checks: &mut [Check<'_>], reach: Reach) -> Option<Next> {
         match check.take_here() {
             Needs::Nothing if check.reading.wait == 0 => return None,
             Needs::Renewal(renewal) => return Some(Next::Renewal(renewal)),
+            Needs::Nothing if check.refuses() && check.line_patience == 0 => return None,
             Needs::Nothing | Needs::Store => {}
         }
     }
@@ -178,7 +183,11 @@ fn turn(checks: &mut [Check<'_>]) -> Option<Next> {
     let latest = booked.max_by_key(|check| check.reading.wait)?;
     if let Some(waiter) = Waiter::new(&latest.limit.standing) {
         let clock = latest.limit.clock.clone();
-        return Some(Next::Turn(clock.now().saturating_add(latest.reading.wait), clock, waiter));
+        let time = clock.now().saturating_add(latest.reading.wait);
+        return Some(Next::Turn(Box::pin(async move {
+            clock.sleep_until(time).await;
+            drop(waiter);
+        })));
     }
     latest.settle(true, None);
     latest.stage = Stage::Refused(Reason::Exhausted);
@@ -188,30 +197,29 @@ fn turn(checks: &mut [Check<'_>]) -> Option<Next> {
 
 /// A verdict that has to be waited for.
 pub(crate) struct Attempt {
-    checks: Checks<'static>,
+    /// What these hold is given back when the attempt is dropped, unless they are [kept](Self::keep).
+    pub checks: Checks<'static>,
     next: Option<Next>,
     reach: Reach,
+    /// Its place in a line and its deadline, from one try to the next.
+    in_line: Option<Box<InLine>>,
 }
 
 impl Attempt {
-    pub(crate) fn new(checks: Checks<'_>, next: Option<Next>, reach: Reach) -> Self {
-        Self { checks: checks.into_iter().map(Check::into_owned).collect(), next, reach }
+    #[inline]
+    pub(crate) fn new(checks: &mut Checks<'_>, next: Option<Next>, reach: Reach) -> Self {
+        let checks = match checks.len() {
+            1 => Checks::from_buf([checks.swap_remove(0).into_owned()]),
+            _ => checks.drain(..).map(Check::into_owned).collect(),
+        };
+        Self { checks, next, reach, in_line: None }
     }
 
-    /// The decided checks. It is boxed, so that a caller's future stays small for those decided at once.
-    pub(crate) fn finish(
-        checks: Checks<'static>,
-        next: Next,
-    ) -> BoxFuture<'static, Checks<'static>> {
-        let mut attempt = Self { checks, next: Some(next), reach: Reach::Whole };
-        Box::pin(async move {
-            attempt.run().await;
-            attempt.into_checks()
-        })
-    }
-
-    pub(crate) fn is_refused(&self) -> bool {
-        self.checks.iter().any(Check::refuses)
+    /// Decides `checks`. The wait is boxed, so that a caller's future stays small.
+    pub(crate) async fn finish(checks: &mut Checks<'static>, next: Next) {
+        let mut attempt = Box::new(Self::new(checks, Some(next), Reach::Whole));
+        poll_fn(|cx| attempt.poll(cx)).await;
+        std::mem::swap(checks, &mut attempt.checks);
     }
 
     /// Adds the checks that were still to come.
@@ -222,67 +230,42 @@ impl Attempt {
         self.next = advance(&mut self.checks, self.reach);
     }
 
-    /// The checks, once [`run`](Self::run) has ended. What they hold is now the caller's.
-    pub(crate) fn into_checks(mut self) -> Checks<'static> {
-        std::mem::take(&mut self.checks)
+    /// Lets the charges stand.
+    pub(crate) fn keep(&mut self) {
+        self.checks.clear();
     }
 
-    pub(crate) async fn run(&mut self) {
-        let mut standing = None;
+    /// Ready once the checks within reach are decided.
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         while let Some(next) = &mut self.next {
             match next {
                 Next::Answers(asked, charging) => {
-                    let answers = charging.await;
+                    let answers = ready!(charging.poll_unpin(cx));
                     absorb(&mut self.checks, asked, answers);
                 }
-                Next::Renewal(renewal) => _ = renewal.await,
-                Next::Turn(time, clock, _waiter) => {
-                    clock.sleep_until(*time).await;
+                Next::Renewal(renewal) => _ = ready!(renewal.poll_unpin(cx)),
+                Next::Turn(turn) => {
+                    ready!(turn.poll_unpin(cx));
                     break;
                 }
-                // Boxed, so that attempts which never queue stay small.
                 &mut Next::Line(index) => {
-                    match Box::pin(stand(&self.checks[index], &mut standing)).await {
-                        true => {
-                            self.checks.iter_mut().for_each(Check::reopen);
-                            self.checks[index].first_in_line = true;
-                        }
-                        false => break,
+                    let wait = line::stand(&self.checks[index], self.in_line.take());
+                    self.next = wait.map(|wait| Next::InLine(index, wait));
+                    continue;
+                }
+                Next::InLine(index, wait) => {
+                    self.in_line = ready!(wait.poll_unpin(cx));
+                    if self.in_line.is_none() {
+                        break;
                     }
+                    self.checks.iter_mut().for_each(Check::reopen);
+                    self.checks[*index].first_in_line = true;
                 }
             }
             self.next = advance(&mut self.checks, self.reach);
         }
-        self.next = None;
-    }
-}
-
-/// Waits in line until `check` is worth another try. False if its patience ends first.
-/// `standing` keeps its place and its deadline from one try to the next.
-async fn stand(check: &Check<'_>, standing: &mut Option<(Place, u64)>) -> bool {
-    let clock = &check.limit.clock;
-    let now = clock.now();
-    match standing {
-        Some((place, deadline)) if place.is_for(check) => {
-            let again = now.saturating_add(match check.step.pace.kind {
-                // Another node's release is not announced, and nor is a bound that has risen.
-                Kind::Slots if check.remote().is_some() || check.limit.adaptive => {
-                    fastrand::u64(10..40) * MILLISECOND
-                }
-                Kind::Slots => u64::MAX,
-                _ if now.saturating_add(check.reading.wait) > *deadline => return false,
-                _ => check.reading.wait,
-            });
-            now < *deadline
-                && (clock.before(again.min(*deadline), place.freed()).await || again <= *deadline)
-        }
-        _ => {
-            let deadline = standing
-                .take()
-                .map_or(now.saturating_add(check.line_patience), |(_, deadline)| deadline);
-            let Some(place) = Place::join(check) else { return false };
-            clock.before(deadline, standing.insert((place, deadline)).0.reach_the_front()).await
-        }
+        (self.next, self.in_line) = (None, None);
+        Poll::Ready(())
     }
 }
 

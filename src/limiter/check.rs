@@ -194,12 +194,8 @@ impl<'a> Check<'a> {
     }
 
     fn take_adaptively(&mut self) {
-        let Step { pace, cost, need, .. } = self.step;
-        let whole_rule = pace.kind == Kind::Slots && self.key == Key::GLOBAL;
-        let ceiling =
-            if whole_rule { f64::from(pace.burst - (need - cost)) } else { f64::INFINITY };
         let gate = &self.limit.standing.gate;
-        if !gate.admit(if self.priority { self.limit.reserve } else { 0.0 }, ceiling) {
+        if !gate.admit(if self.priority { self.limit.reserve } else { 0.0 }) {
             (self.reading, self.stage) =
                 (Reading::refused(crate::clock::SECOND), Stage::Refused(Reason::Shed));
             return;

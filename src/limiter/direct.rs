@@ -146,7 +146,7 @@ impl Limiter {
             permits.push(Permit(None));
         }
         if let Some(next) = attempt::advance(&mut checks, Reach::Whole) {
-            checks = Attempt::finish(checks, next).await;
+            Attempt::finish(&mut checks, next).await;
         }
         verdict::allowed(&checks)?;
         for check in checks {
@@ -234,7 +234,7 @@ impl Limiter {
 
     async fn permit(mut checks: Checks<'static>) -> Result<Permit, Refusal> {
         if let Some(next) = attempt::advance(&mut checks, Reach::Whole) {
-            checks = Attempt::finish(checks, next).await;
+            Attempt::finish(&mut checks, next).await;
         }
         Permit::of(&mut checks)
     }

@@ -66,7 +66,7 @@ impl Gate {
         f64::from_bits(self.share.load(Relaxed))
     }
 
-    pub(super) fn admit(&self, reserve: f64, _ceiling: f64) -> bool {
+    pub(super) fn admit(&self, reserve: f64) -> bool {
         let now = self.clock.now();
         let due = |turn| (now >= turn).then(|| Share::next_turn(now));
         if self.next_turn.fetch_update(Relaxed, Relaxed, due).is_ok() {

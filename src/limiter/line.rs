@@ -6,6 +6,7 @@ use std::sync::{
 };
 
 use ahash::HashMap;
+use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedMutexGuard};
 
@@ -13,7 +14,7 @@ use super::{
     check::Check,
     limit::{Limit, Standing},
 };
-use crate::{algorithm::Kind, store::local::Id};
+use crate::{algorithm::Kind, clock::MILLISECOND, store::local::Id};
 
 /// The most requests that wait on one rule of one node.
 const MAX_WAITERS: usize = 10_000;
@@ -68,7 +69,7 @@ impl Drop for Waiter {
     }
 }
 
-pub(super) struct Place {
+struct Place {
     limit: Arc<Limit>,
     id: (Id, bool),
     line: Line,
@@ -78,7 +79,7 @@ pub(super) struct Place {
 }
 
 impl Place {
-    pub(super) fn join(check: &Check<'_>) -> Option<Self> {
+    fn join(check: &Check<'_>) -> Option<Self> {
         let limit = Arc::clone(&check.limit);
         let _waiter = Waiter::new(&limit.standing)?;
         let id = (check.id, check.priority);
@@ -91,15 +92,15 @@ impl Place {
         Some(Self { id, line, since: limit.clock.now(), limit, _front: None, _waiter })
     }
 
-    pub(super) fn is_for(&self, check: &Check<'_>) -> bool {
+    fn is_for(&self, check: &Check<'_>) -> bool {
         self.id.0 == check.id
     }
 
-    pub(super) async fn reach_the_front(&mut self) {
+    async fn reach_the_front(&mut self) {
         self._front = Some(self.line.front.clone().lock_owned().await);
     }
 
-    pub(super) async fn freed(&self) {
+    async fn freed(&self) {
         self.line.freed.notified().await;
     }
 }
@@ -118,4 +119,44 @@ impl Drop for Place {
             }
         }
     }
+}
+
+/// A place in a line, and the time at which its holder gives up.
+pub(crate) struct InLine {
+    place: Place,
+    deadline: u64,
+}
+
+/// Waits in line until `check` is worth another try, and then gives the place back for the next wait.
+/// Either `None` means that its patience has ended.
+pub(super) fn stand(
+    check: &Check<'_>,
+    before: Option<Box<InLine>>,
+) -> Option<BoxFuture<'static, Option<Box<InLine>>>> {
+    let clock = check.limit.clock.clone();
+    let now = clock.now();
+    let deadline =
+        before.as_ref().map_or(now.saturating_add(check.line_patience), |before| before.deadline);
+    let Some(front) = before.filter(|before| before.place.is_for(check)) else {
+        let mut joined = Box::new(InLine { place: Place::join(check)?, deadline });
+        return Some(Box::pin(async move {
+            clock.before(deadline, joined.place.reach_the_front()).await.then_some(joined)
+        }));
+    };
+    let again = now.saturating_add(match check.step.pace.kind {
+        // Another node's release is not announced, and nor is a bound that has risen.
+        Kind::Slots if check.remote().is_some() || check.limit.adaptive => {
+            fastrand::u64(10..40) * MILLISECOND
+        }
+        Kind::Slots => u64::MAX,
+        _ if now.saturating_add(check.reading.wait) > deadline => return None,
+        _ => check.reading.wait,
+    });
+    (now < deadline).then(|| {
+        async move {
+            (clock.before(again.min(deadline), front.place.freed()).await || again <= deadline)
+                .then_some(front)
+        }
+        .boxed()
+    })
 }

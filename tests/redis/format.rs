@@ -52,8 +52,9 @@ async fn keys_have_these_names() {
     assert!(shards.iter().any(|&name| sharded == [name]), "{sharded:?}");
 }
 
-fn packed(tag: u16, doubles: &[f64], counts: &[u32]) -> Vec<u8> {
-    let doubles = doubles.iter().flat_map(|number| number.to_le_bytes());
+fn packed(tag: u16, kept: u32, doubles: &[f64], counts: &[u32]) -> Vec<u8> {
+    let mut doubles: Vec<_> = doubles.iter().flat_map(|number| number.to_le_bytes()).collect();
+    doubles.splice(16..16, kept.to_le_bytes().into_iter().take(3));
     let counts = counts.iter().flat_map(|count| count.to_le_bytes());
     tag.to_le_bytes().into_iter().chain(doubles).chain(counts).collect()
 }
@@ -70,17 +71,18 @@ async fn values_have_these_bytes() {
     // Six seconds, in sixteenths of a nanosecond.
     let interval = 96e9;
     for bucket in [Algorithm::TokenBucket, Algorithm::LeakyBucket] {
-        let expected = packed(0xB171, &[NOW, 0.0, 3.0 * interval, interval, 0.0], &[]);
+        let expected = packed(0xB171, 19, &[NOW, 0.0, 3.0 * interval, interval, 0.0], &[]);
         assert_eq!(string(bucket).await, expected);
     }
     for window in [Algorithm::FixedWindow, Algorithm::SlidingWindow] {
-        let value = packed(0xF171, &[NOW, 0.0, NOW + 60e6, 60e6], &[3, 0]);
+        let kept = if window == Algorithm::FixedWindow { 61 } else { 121 };
+        let value = packed(0xF171, kept, &[NOW, 0.0, NOW + 60e6, 60e6], &[3, 0]);
         assert_eq!(string(window).await, [&value[..], &60e6f64.to_le_bytes()].concat());
     }
     let log: Vec<Vec<u8>> =
         rig.redis.run(&["LRANGE", &charged(Algorithm::SlidingLog).await, "0", "-1"]);
     let entry = [&NOW.to_le_bytes()[..], &3u32.to_le_bytes()].concat();
-    assert_eq!(log, [packed(0x1171, &[NOW, 0.0, NOW, 60e6, 3.0, NOW], &[]), entry]);
+    assert_eq!(log, [packed(0x1171, 61, &[NOW, 0.0, NOW, 60e6, 3.0, NOW], &[]), entry]);
 }
 
 #[tokio::test]
@@ -110,7 +112,8 @@ async fn a_key_lives_for_as_long_as_it_matters() {
         };
         lives(seconds);
         limiter.block("ann", 1_000 * day as u32 * SECOND).await.unwrap();
-        lives(1_000 * day);
+        // A key that is written again gets an hour more, which spares later writes a new TTL.
+        lives(1_000 * day + 3_600);
         redis.run::<()>(&["DEL", &key]);
     }
     assert!((1..=10).contains(&redis.run::<i64>(&["TTL", "tq:{s0}:v1nodes"])));

@@ -29,13 +29,13 @@ impl Job {
         self.caller.as_ref().is_some_and(oneshot::Sender::is_closed)
     }
 
-    pub(super) fn finish(self, answers: Answers) {
-        if let Some(caller) = self.caller {
+    pub(super) fn finish(&mut self, answers: Answers) {
+        if let Some(caller) = self.caller.take() {
             let _ = caller.send(answers);
         }
     }
 
-    pub(super) fn fail(self, error: StoreError) {
+    pub(super) fn fail(mut self, error: StoreError) {
         let answers = vec![Err(error); self.parts.len()];
         self.finish(answers);
     }

@@ -167,8 +167,8 @@ impl Link {
             let replies = self.send(open, &calls, with_source).await?;
             for (call, reply) in std::mem::take(&mut calls).into_iter().zip(replies) {
                 match reply.extract_error() {
-                    Ok(Value::BulkString(reply)) if call.fits(&reply) => {
-                        match call.answer(&reply) {
+                    Ok(Value::BulkString(reply)) if let Some(rows) = call.read(&reply) => {
+                        match call.answer(&rows) {
                             0 => decided = true,
                             foreign => self.health.found_foreign_values(foreign),
                         }

@@ -13,6 +13,8 @@ mod home;
 mod job;
 mod layout;
 mod link;
+mod program;
+mod reply;
 mod script;
 mod settings;
 
@@ -74,7 +76,7 @@ impl RedisStore {
         let parts =
             charges.iter().map(|charge| (layout::name(&settings.prefix, charge).0, charge.step));
         let slot = charges.first().map_or(0, |charge| self.partition(charge));
-        let job = Job { parts: parts.collect(), slot, caller, detours: 0, asking: false };
+        let mut job = Job { parts: parts.collect(), slot, caller, detours: 0, asking: false };
         match charges.len() {
             0 => job.finish(Vec::new()),
             1..=link::MAX_TOGETHER => self.0.send(job),

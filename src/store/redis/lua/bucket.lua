@@ -1,75 +1,65 @@
--- a: debt in ticks, b: the interval that it is counted in, c: chill.
-do
-  local MAX_DEBT = 2 ^ 62
+-- a: the debt in ticks, b: the interval that it is counted in, c: the chill.
 
-  local function burst_at(chill)
-    if kind == 2 then return 1 end
-    if chill == 0 then return burst end
-    return max(ceil(burst * (1 - chill / warm_up)), 1)
+--: locals
+-- The burst as warm-up has it now.
+local room
+
+--: layout
+tag, layout, size = 0xB171, '<I2ddI3ddd', 45
+
+--: reset
+a, b, c = 0, 0, 0
+
+--: advance
+local ticks, old, grown = elapsed * 16, b, 0
+b, room = span, kind == 2 and 1 or burst
+if warm_up > 0 then
+  local before = min(c, warm_up)
+  if old == 0 then
+    c = warm_up
+  elseif ticks > a + old * 10 then
+    c = min(before + elapsed, warm_up)
+  else
+    c = max(before - floor(min(ticks, a + old) / 16), 0)
   end
-
-  local function owe(tokens)
-    a = a + b * tokens
-    if a > MAX_DEBT then a = MAX_DEBT end
-    return a
-  end
-
-  meters[1] = {
-    tag = 0xB171, format = '<I2ddddd', size = 42, spend = owe,
-
-    advance = function(elapsed)
-      local ticks, old, before = elapsed * 16, b, c
-      b, c = span, 0
-      if warm_up > 0 then
-        before = min(before, warm_up)
-        if old == 0 then
-          c = warm_up
-        elseif ticks > a + old * 10 then
-          c = min(before + elapsed, warm_up)
-        else
-          c = max(before - floor(min(ticks, a + old) / 16), 0)
-        end
-        if c > 0 then b = floor(span * 3 / (1 + 2 * (1 - c / warm_up))) end
-      end
-      if old == b or a == 0 then
-        a = a - ticks
-      elseif b < old then
-        a = min(floor(a / old * b), MAX_DEBT) - ticks
-      else
-        a = min(floor(max(a - ticks, 0) / old * b), MAX_DEBT)
-      end
-      if a < 0 then a = 0 end
-      if warm_up > 0 then owe(max(burst_at(c) - burst_at(before), 0)) end
-    end,
-
-    wait = function(need)
-      local spare = burst_at(c) - need
-      local over = spare > 0 and a - spare * b or a
-      return over > 0 and ceil(over / 16) or 0
-    end,
-
-    finish = function()
-      local busy = a / 16
-      if warm_up > 0 then busy = max(warm_up, busy + b) end
-      return busy, a, b, c
-    end,
-
-    refund = function(cost, at, mark)
-      local age, capacity = max(now - at, 0) * 16000, b * burst_at(c)
-      local ahead_of_others = a > capacity and a > mark - age
-      if age < max(capacity, mark) and not ahead_of_others then a = max(a - b * cost, 0) end
-    end,
-
-    lease = function(want, unit, life)
-      local start = max(a, life * 16)
-      local granted = min(floor(max(b * burst_at(c) - start, 0) / b), want)
-      granted = granted - granted % max(unit, 1)
-      if granted > 0 then
-        a = start
-        owe(granted)
-      end
-      return granted
-    end,
-  }
-  meters[2] = meters[1]
+  if c > 0 then b = floor(span * 3 / (1 + 2 * (1 - c / warm_up))) end
+  room = max(ceil(burst * (1 - c / warm_up)), 1)
+  grown = max(room - max(ceil(burst * (1 - before / warm_up)), 1), 0)
+else
+  c = 0
 end
+if old == b or a == 0 then
+  a = a - ticks
+elseif b < old then
+  a = min(floor(a / old * b), 2 ^ 62) - ticks
+else
+  a = min(floor(max(a - ticks, 0) / old * b), 2 ^ 62)
+end
+if a < 0 then a = 0 end
+if grown > 0 then a = min(a + b * grown, 2 ^ 62) end
+
+--: wait
+local over = room > need and a - (room - need) * b or a
+wait = over > 0 and ceil(over / 16) or 0
+
+--: spend
+a = a + b * cost
+if a > 2 ^ 62 then a = 2 ^ 62 end
+mark = a
+
+--: refund
+local age, capacity = max(now - first, 0) * 16000, b * room
+local ahead_of_others = a > capacity and a > second - age
+if age < max(capacity, second) and not ahead_of_others then a = max(a - b * cost, 0) end
+
+--: lease
+if blocked == 0 then
+  local start = max(a, first * 16)
+  granted = min(floor(max(b * room - start, 0) / b), cost)
+  granted = granted - granted % max(need, 1)
+  if granted > 0 then a = start + b * granted end
+end
+
+--: finish
+busy, x, y, z = a / 16, a, b, c
+if warm_up > 0 then busy = max(warm_up, busy + b) end

@@ -1,50 +1,37 @@
 -- A sorted set: the state at score -1, and each holder's fencing number at the time its lease ends.
 -- a: the set's own time in microseconds, b: the last fencing number, c: the slots held.
-do
-  meters[6] = {
-    tag = 0x5171, format = '<I2ddddd', size = 42,
+-- Numbers are passed as text, since some versions of Redis would write them in exponent form.
 
-    load = function()
-      local found = try('ZRANGEBYSCORE', key, '-1', '-1')
-      if found and found[1] then return found[1] end
-      if found and call('EXISTS', key) == 0 then return false end
-    end,
+--: layout
+tag, layout, size = 0x5171, '<I2ddI3ddd', 45
 
-    save = function(value, ttl, old)
-      call('ZADD', key, '-1', value)
-      if old and old ~= value then call('ZREM', key, old) end
-      call('EXPIRE', key, ttl)
-    end,
+--: load
+local found = redis.pcall('ZRANGEBYSCORE', key, '-1', '-1')
+if found.err and not string.find(found.err, 'WRONGTYPE', 1, true) then error(found) end
+value = found[1]
+if not value and call('EXISTS', key) == 0 then value = false end
 
-    advance = function(elapsed)
-      a = a == 0 and now or a + elapsed / 1000
-      if c > 0 then c = c - call('ZREMRANGEBYSCORE', key, '0', digits(a)) end
-    end,
+--: save
+call('ZADD', key, '-1', new)
+if value and value ~= new then call('ZREM', key, value) end
 
-    wait = function(need)
-      return c + need <= burst and 0 or 1e9
-    end,
+--: advance
+a = a == 0 and now or a + elapsed / 1000
+if c > 0 then c = c - call('ZREMRANGEBYSCORE', key, '0', format('%d', a)) end
 
-    spend = function()
-      b = max(now, b + 1)
-      c = c + call('ZADD', key, digits(a + span / 1000), digits(b))
-      return b
-    end,
+--: wait
+wait = c + need <= burst and 0 or 1e9
 
-    finish = function()
-      return max(span, (b - now) * 1000), c, 0, 0
-    end,
+--: spend
+b = max(now, b + 1)
+c, mark = c + call('ZADD', key, format('%d', a + span / 1000), format('%d', b)), b
 
-    refund = function(_, _, fence)
-      c = c - call('ZREM', key, digits(fence))
-    end,
+--: refund
+c = c - call('ZREM', key, format('%d', second))
 
-    renew = function(fence)
-      local held = call('ZSCORE', key, digits(fence))
-      if held then call('ZADD', key, digits(a + span / 1000), digits(fence)) end
-      return held
-    end,
+--: renew
+local fence = format('%d', second)
+if call('ZSCORE', key, fence) then call('ZADD', key, format('%d', a + span / 1000), fence) else granted = 0 end
 
-    reset = function() end,
-  }
-end
+--: finish
+busy, x, y, z = max(span, (b - now) * 1000), c, 0, 0

@@ -1,0 +1,58 @@
+//! Puts the script together from `account.lua` and the parts of the algorithms that a call uses.
+
+use std::{fmt::Write, sync::OnceLock};
+
+use crate::algorithm::Kind;
+
+const MARKER: &str = "--: ";
+
+/// The first two keep their state in a string.
+const METERS: [&str; 4] = [
+    include_str!("lua/bucket.lua"),
+    include_str!("lua/window.lua"),
+    include_str!("lua/log.lua"),
+    include_str!("lua/slots.lua"),
+];
+
+pub(super) fn meter(kind: Kind) -> u8 {
+    match kind {
+        Kind::Token | Kind::Leaky => 0,
+        Kind::Fixed | Kind::Sliding => 1,
+        Kind::Log => 2,
+        Kind::Slots | Kind::Breaker => 3,
+    }
+}
+
+pub(super) struct Program {
+    pub source: String,
+    pub digest: String,
+}
+
+/// The script for the meters whose bits are set.
+pub(super) fn program(meters: u8) -> &'static Program {
+    static PROGRAMS: [OnceLock<Program>; 16] = [const { OnceLock::new() }; 16];
+    PROGRAMS[usize::from(meters)].get_or_init(|| {
+        let mut source = String::new();
+        for line in include_str!("lua/account.lua").lines() {
+            let Some(name) = line.trim().strip_prefix(MARKER) else {
+                source.extend([line, "\n"]);
+                continue;
+            };
+            let used = (0..METERS.len()).filter(|meter| meters >> meter & 1 == 1);
+            for (meter, part) in used.filter_map(|meter| Some((meter, part(METERS[meter], name)?)))
+            {
+                // Writing to a string cannot fail.
+                let _ = match name {
+                    "locals" => writeln!(source, "{part}"),
+                    _ => writeln!(source, "if meter == {meter} then{part}end"),
+                };
+            }
+        }
+        Program { digest: redis::Script::new(&source).get_hash().into(), source }
+    })
+}
+
+/// The lines of `file` from the marker for `name` to the next marker.
+fn part<'a>(file: &'a str, name: &str) -> Option<&'a str> {
+    file.split(MARKER).skip(1).find_map(|part| part.strip_prefix(name))
+}

@@ -1,0 +1,109 @@
+//! A script's reply, taken apart.
+//!
+//! It is Redis's time, then a row for each operation. A row is one byte for a foreign value; or the value
+//! that was stored, if all passed at once; or else a status, the count granted, the wait, the mark and
+//! the snapshot.
+
+use bytes::Buf;
+
+use crate::{
+    algorithm::{Action, Kind, Reading, Snapshot, State, Step, Ticket},
+    store::{Answer, StoreError},
+};
+
+const PLAIN: u8 = 0;
+const BLOCKED: u8 = 1;
+const FOREIGN: u8 = 2;
+/// The first byte of every stored value, and the length of what all of them start with.
+const STORED: u8 = 0x71;
+const STORED_HEAD: usize = 21;
+
+/// What the script said of one operation.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Row {
+    granted: u32,
+    /// As the first that was refused sees it, or else the last that passed.
+    answer: Answer,
+}
+
+/// Whether each of several such steps can be told its own answer from their one row.
+pub(super) fn merges(step: &Step) -> bool {
+    matches!(step.action, Action::Take) && step.patience == 0 && step.pace.kind != Kind::Slots
+}
+
+/// A row for each operation, which is its step and how many times; `None` for a foreign value. The outer
+/// `None` is a reply that is not our script's.
+pub(super) fn rows<'a>(
+    mut reply: &[u8],
+    operations: impl ExactSizeIterator<Item = (&'a Step, u16)>,
+) -> Option<Vec<Option<Row>>> {
+    let now = number(&mut reply)?;
+    let mut rows = Vec::with_capacity(operations.len());
+    for (step, times) in operations {
+        let status = reply.try_get_u8().ok()?;
+        let (granted, wait, mark, snapshot) = match status {
+            FOREIGN => {
+                rows.push(None);
+                continue;
+            }
+            PLAIN | BLOCKED => {
+                let mut next = || number(&mut reply);
+                (next()? as u32, next()?, next()?, [next()?, next()?, next()?])
+            }
+            STORED => {
+                reply = reply.get(STORED_HEAD - 1..)?;
+                let (mark, snapshot) = stored(&mut reply, step.pace.kind, now)?;
+                (times.into(), 0, mark, snapshot)
+            }
+            _ => return None,
+        };
+        let leasing = matches!(step.action, Action::Lease(_));
+        let mut reading = Reading {
+            allowed: leasing || granted >= times.into(),
+            blocked: status == BLOCKED,
+            granted: if leasing { granted } else { 0 },
+            wait,
+            ticket: Ticket { at: now, mark },
+            ..Reading::default()
+        };
+        describe(&mut reading, step, snapshot);
+        rows.push(Some(Row { granted, answer: Answer { reading, snapshot } }));
+    }
+    reply.is_empty().then_some(rows)
+}
+
+fn number(reply: &mut &[u8]) -> Option<u64> {
+    reply.try_get_f64_le().ok().map(|number| number as u64)
+}
+
+/// The mark and the snapshot in a stored bucket or window.
+fn stored(value: &mut &[u8], kind: Kind, now: u64) -> Option<(u64, Snapshot)> {
+    let (mark, second) = (number(value)?, number(value)?);
+    if kind.is_bucket() {
+        return Some((mark, [mark, second, number(value)?]));
+    }
+    let (count, last) = (value.try_get_u32_le().ok()?, value.try_get_u32_le().ok()?);
+    number(value)?;
+    Some((mark, [count.into(), last.into(), mark.saturating_sub(now).saturating_mul(1_000)]))
+}
+
+fn describe(reading: &mut Reading, step: &Step, snapshot: Snapshot) {
+    let now = reading.ticket.at.saturating_mul(1_000);
+    State::restore(&step.pace, snapshot, reading, now).describe(&step.pace, reading, now);
+}
+
+/// The answer for the one that came at `turn` among those merged into `row`.
+pub(super) fn answer(row: &Option<Row>, step: &Step, turn: u32) -> Result<Answer, StoreError> {
+    let Row { granted, mut answer } = row.ok_or(StoreError::ForeignValue)?;
+    if merges(step) && turn < granted {
+        let reading = &mut answer.reading;
+        if !reading.allowed {
+            // The wait and the block belong to those that were refused after it.
+            *reading = Reading { allowed: true, blocked: false, wait: 0, ..*reading };
+            describe(reading, step, answer.snapshot);
+        }
+        reading.remaining =
+            reading.remaining.saturating_add((granted - turn - 1).saturating_mul(step.cost));
+    }
+    Ok(answer)
+}
