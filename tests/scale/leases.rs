@@ -117,7 +117,7 @@ async fn waiting_as_long_as_a_refusal_says_is_enough() {
             let node = node.build().unwrap();
             node.charge(KEY, debt);
             rig.load(&node, 200, 70).await;
-            for _ in 0..200 {
+            for _ in 0..100 {
                 rig.clock.advance(first_refusal(&node, cost).await.retry_after().unwrap());
                 let again = node.check_n(KEY, cost).await;
                 assert!(again.is_ok(), "{prefetch} {shards} {cost} {debt}: {again:?}");

@@ -1,6 +1,6 @@
 //! A seeded fleet on virtual time. Its nodes are real limiters; only the network is simulated.
 //!
-//! `SIMULATE=full`, which `scripts/simulate` sets, adds large fleets and another seed.
+//! `SIMULATE=full`, which `scripts/simulate` sets, runs longer and faster, with large fleets.
 
 mod network;
 mod record;
@@ -101,8 +101,9 @@ fn large_rows() -> Vec<Row> {
     rows
 }
 
-/// Runs the rows, prints a line for each, and fails if any missed. Returns the busiest shard's calls.
-fn judge(rows: Vec<Row>) -> f64 {
+/// Runs the rows, prints a line for each, and fails if any missed.
+/// `shard_calls` is the most calls a second that one of several shards may get.
+fn judge(rows: Vec<Row>, shard_calls: f64) {
     println!(
         "\n{:<22} {:>5} {:>9} {:>6} {:<18} {:>6} {:>8} {:>8} {:>7} {:>7}",
         "scenario",
@@ -116,7 +117,7 @@ fn judge(rows: Vec<Row>) -> f64 {
         "node/s",
         "shard/s"
     );
-    let (mut missed, mut busiest) = (0, 0.0_f64);
+    let mut missed = 0;
     for (scenario, musts) in rows {
         let record = run(&scenario);
         let all = || record.whole();
@@ -130,6 +131,8 @@ fn judge(rows: Vec<Row>) -> f64 {
         let mut misses: Vec<_> = misses.map(|must| format!(" MISSED {must:?}")).collect();
         misses.extend((peak > 1.0).then(|| " MISSED the bound".into()));
         let Scenario { name, nodes, rate, shards, load, .. } = scenario;
+        let overloaded = shards > 1 && record.shard_calls > shard_calls;
+        misses.extend(overloaded.then(|| " MISSED a quarter of a Redis".into()));
         println!(
             "{name:<22} {nodes:>5} {rate:>9} {shards:>6} {:<18} {peak:>6.3} {:>7.2}% {:>7.3}% {:>7.1} {:>7.0}{}",
             format!("{load:?}"),
@@ -140,25 +143,21 @@ fn judge(rows: Vec<Row>) -> f64 {
             misses.concat()
         );
         missed += misses.len();
-        busiest = busiest.max(record.shard_calls);
     }
     assert_eq!(missed, 0, "see the table");
-    busiest
 }
 
 #[test]
 fn every_scenario_keeps_its_promises() {
-    judge(rows(2_000));
-    if is_full() {
-        let reseeded = |(scenario, musts)| (Scenario { seed: 2, ..scenario }, musts);
-        judge(rows(57_000).into_iter().map(reseeded).collect());
-        let busiest = judge(large_rows());
-        let capacity = tokio::runtime::Runtime::new().unwrap().block_on(crate::lua::capacity());
-        let share = busiest / capacity;
-        println!("\nOne real Redis serves {capacity:.0} lease calls a second.");
-        println!("The busiest simulated shard takes {:.1}% of that.", share * 100.0);
-        assert!(share <= 0.25);
+    if !is_full() {
+        return judge(rows(2_000), f64::INFINITY);
     }
+    let capacity = tokio::runtime::Runtime::new().unwrap().block_on(crate::lua::capacity());
+    println!("\nOne real Redis serves {capacity:.0} lease calls a second.");
+    let longer = rows(57_000).into_iter().map(|(scenario, musts)| {
+        (Scenario { seed: 2, seconds: scenario.seconds.max(12), ..scenario }, musts)
+    });
+    judge(longer.chain(large_rows()).collect(), capacity / 4.0);
 }
 
 #[test]
