@@ -15,6 +15,9 @@ use crate::clock::{MILLISECOND, SECOND};
 
 /// The share of a lease's life that its tokens should last.
 const LASTS: f64 = 0.4;
+/// The same while some of several shards are empty. Asking those takes calls too, so the leases
+/// from the others must be fewer.
+const LASTS_WHEN_SCARCE: f64 = 0.5;
 /// After this many answers in a row came too late to be of use, the key is checked exactly.
 const LATE: u8 = 3;
 /// How often a store that is too slow for leases is tried again.
@@ -284,7 +287,8 @@ impl Lease {
     /// The size of the next lease, in whole requests. Fewer than two are not worth one.
     fn want(&mut self, pace: &Pace, unit: u32, life: u64, now: u64) -> Option<u32> {
         let backlog = std::mem::take(&mut self.backlog) as f64;
-        let lasts = (LASTS * life as f64).max(self.round_trip() as f64);
+        let share = if self.shards.are_scarce() { LASTS_WHEN_SCARCE } else { LASTS };
+        let lasts = (share * life as f64).max(self.round_trip() as f64);
         let demand = self.demand.rate(life, now) * lasts + backlog;
         let refills = life * TICKS_PER_NANO / pace.span;
         let most = refills.min((pace.burst / u32::from(self.shards())).into()) as u32;

@@ -84,6 +84,11 @@ impl Shards {
         self.all_empty
     }
 
+    /// Whether there are several, and one of them was lately empty.
+    pub(super) fn are_scarce(&self) -> bool {
+        self.all.len() > 1 && self.soonest.is_some()
+    }
+
     /// The next in turn that is not resting. One that may have `cost` goes before one in debt, or a
     /// client could be refused again after waiting as it was told to.
     pub(super) fn next(&mut self, pace: &Pace, cost: u32, now: u64) -> Option<u16> {

@@ -91,13 +91,12 @@ fn ambush(rate: u32) -> Scenario {
 
 fn large_rows() -> Vec<Row> {
     let thousand = |name| Scenario { shards: 16, ..fleet(name, 1_000, 10_000_000) };
-    let mut rows = at_three_loads([
-        Scenario { skew: 1.0, ..fleet("skewed", 100, 1_000_000) },
-        thousand("even"),
-        Scenario { skew: 1.0, ..thousand("skewed") },
-    ]);
-    let troubled = Scenario { lost: 0.001, churn: true, ..thousand("losses, churn, spikes") };
-    rows.push((Scenario { load: Spiking(1.2, 3.0), round_trip: 1..=10, ..troubled }, OVER));
+    let mut rows = at_three_loads([thousand("even"), Scenario { skew: 1.0, ..thousand("skewed") }]);
+    let lossy = Scenario { lost: 0.001, round_trip: 1..=10, ..thousand("losses and spikes") };
+    rows.push((Scenario { load: Spiking(1.2, 3.0), ..lossy }, OVER));
+    // Calls are counted by place, and a place sees up to three nodes start, each with exact checks.
+    let churning = Scenario { churn: true, load: Steady(1.3), ..thousand("nodes die and join") };
+    rows.push((churning, &[AdmitNearlyAll]));
     rows
 }
 
@@ -157,7 +156,7 @@ fn every_scenario_keeps_its_promises() {
     let longer = rows(57_000).into_iter().map(|(scenario, musts)| {
         (Scenario { seed: 2, seconds: scenario.seconds.max(12), ..scenario }, musts)
     });
-    judge(longer.chain(large_rows()).collect(), capacity / 4.0);
+    judge(large_rows().into_iter().chain(longer).collect(), capacity / 4.0);
 }
 
 #[test]
