@@ -96,7 +96,7 @@ fn large_rows() -> Vec<Row> {
     rows.push((Scenario { load: Spiking(1.2, 3.0), ..lossy }, OVER));
     // Calls are counted by place, and a place sees up to three nodes start, each with exact checks.
     let churning = Scenario { churn: true, load: Steady(1.3), ..thousand("nodes die and join") };
-    rows.push((churning, &[AdmitNearlyAll]));
+    rows.insert(0, (Scenario { seconds: 9, ..churning }, &[AdmitNearlyAll]));
     rows
 }
 
