@@ -1,5 +1,5 @@
-//! The short way, for the usual request: one rule matches, in memory, with nothing to wait for or to
-//! settle. With no order to keep and nothing to give back, it needs no list of checks.
+//! The short way, for the usual request: one rule matches, with no turn to wait for and nothing to
+//! settle. With no order to keep and nothing to give back, it needs a check only to go to the store.
 
 use bytes::Bytes;
 use http::Response;
@@ -13,17 +13,19 @@ use super::{
 };
 use crate::{
     key::{Form, Key},
-    limiter::verdict::Denial,
+    limiter::{Undecided, attempt::Attempt, verdict::Denial},
 };
 
 /// A rule that can decide a request by itself.
 #[derive(Clone, Copy)]
 pub(crate) struct Sole<'a>(&'a RuleSet, &'a Active);
 
-/// Why a request does not pass.
+/// Why a request does not pass at once.
 pub(crate) enum Stop {
     Denied(Denial),
     Keyless(Keyless),
+    /// It has to wait for the store.
+    Undecided(Undecided),
 }
 
 impl RuleSet {
@@ -65,10 +67,9 @@ impl Sole<'_> {
     #[inline(always)]
     fn charge(self, key: &Key, request: &RequestView<'_>, fields: &mut Fields) -> Result<(), Stop> {
         let Self(rules, Active { selector, limit, labels, .. }) = self;
-        let tier = selector.tier(limit, key, request, &[]).map_err(Stop::Keyless)? as usize;
-        let Some(taken) = limit.take_alone(key, tier, selector.cost(request)) else {
-            return Ok(());
-        };
+        let tier = selector.tier(limit, key, request, &[]).map_err(Stop::Keyless)?;
+        let taken = limit.take_alone(key, tier, selector.cost(request)).map_err(Stop::Undecided)?;
+        let (Some(taken), tier) = (taken, tier as usize) else { return Ok(()) };
         if let Some(labels) = labels.as_ref().filter(|_| rules.headers != Headers::None) {
             let (refuses, remaining, next) = (taken.reason.is_some(), taken.remaining, taken.next);
             *fields = Fields::of_one(
@@ -80,24 +81,28 @@ impl Sole<'_> {
         taken.denial().map_or(Ok(()), |denial| Err(Stop::Denied(denial)))
     }
 
-    /// The response to a request that was stopped, unless that only skips the rule.
-    pub(crate) fn respond(
+    pub(crate) fn refuse(
         self,
         request: &RequestView<'_>,
-        stop: Stop,
+        denial: Denial,
         fields: Fields,
+    ) -> Response<Bytes> {
+        respond::refused(request, std::iter::once(self.1), denial, None::<fn() -> _>, fields)
+    }
+
+    /// The response to a request that has no key, unless that only skips the rule.
+    #[cold]
+    pub(crate) fn reject(
+        self,
+        request: &RequestView<'_>,
+        keyless: Keyless,
     ) -> Option<Response<Bytes>> {
-        match stop {
-            Stop::Denied(denial) => Some(respond::refused(
-                request,
-                std::iter::once(self.1),
-                denial,
-                None::<fn() -> _>,
-                fields,
-            )),
-            Stop::Keyless(keyless) => {
-                Some(self.0.reject(&self.1.limit, keyless)?.response(request))
-            }
-        }
+        Some(self.0.reject(&self.1.limit, keyless)?.response(request))
+    }
+
+    /// `index` is the rule's own.
+    #[inline]
+    pub(crate) fn attempt(self, index: u32, undecided: Undecided) -> Attempt {
+        undecided.attempt(&self.1.limit, index)
     }
 }

@@ -1,7 +1,10 @@
 //! The header fields that tell a client where it stands. The IETF's are a draft, so their format is
 //! kept to this file.
 
-use std::{fmt::Write, mem::swap, sync::LazyLock};
+use std::{
+    fmt::Write,
+    sync::{LazyLock, OnceLock},
+};
 
 use http::{
     HeaderMap, HeaderName, HeaderValue,
@@ -59,7 +62,32 @@ pub(super) struct Labels {
 #[derive(Debug)]
 struct Terms {
     policy: HeaderValue,
+    pinned: OnceLock<Option<&'static HeaderValue>>,
     limit: u32,
+}
+
+impl Terms {
+    #[inline(always)]
+    fn pinned(&self) -> Option<&'static HeaderValue> {
+        *self.pinned.get_or_init(|| pin(&self.policy))
+    }
+}
+
+const PINNED_POLICIES: usize = 64;
+const PINNED_LENGTH: usize = 64;
+
+/// A copy of `policy` in a static table, if it is among the first few that are sent.
+/// Responses share it with no count of references, which all threads would otherwise contend for.
+#[cold]
+fn pin(policy: &HeaderValue) -> Option<&'static HeaderValue> {
+    static PINNED: [OnceLock<(SmallVec<[u8; PINNED_LENGTH]>, OnceLock<HeaderValue>)>;
+        PINNED_POLICIES] = [const { OnceLock::new() }; PINNED_POLICIES];
+    let text = Some(policy.as_bytes()).filter(|text| text.len() <= PINNED_LENGTH)?;
+    let mut places =
+        PINNED.iter().map(|place| place.get_or_init(|| (text.into(), OnceLock::new())));
+    let (text, value) = places.find(|(pinned, _)| **pinned == *text)?;
+    let text = str::from_utf8(text).ok()?;
+    Some(value.get_or_init(|| HeaderValue::from_static(text)))
 }
 
 impl Labels {
@@ -69,6 +97,7 @@ impl Labels {
         let name = format!("\"{}\"", ascii.replace('\\', "\\\\").replace('"', "\\\""));
         let tiers = limit.tiers().iter().map(|tier| Terms {
             policy: value(policy(&name, tier.quota, tier.pace.burst).as_bytes()),
+            pinned: OnceLock::new(),
             limit: tier.quota.map_or(tier.pace.burst, |quota| quota.count()),
         });
         Self {
@@ -139,12 +168,10 @@ const NUMBERS: usize = 32;
 const LONGEST_ITEM: usize = 3 * 128 + 2 + NUMBERS;
 
 impl State {
+    /// For a policy that is [pinned](pin), and so short.
     #[inline(always)]
     fn value(self, policy: &HeaderValue) -> HeaderValue {
-        match self.name as usize {
-            ..=NUMBERS => value(self.write(policy, &mut [0; 2 * NUMBERS])),
-            _ => value(self.write(policy, &mut [0; LONGEST_ITEM])),
-        }
+        value(self.write(policy, &mut [0; PINNED_LENGTH + NUMBERS]))
     }
 
     /// Writes the item at the end of `text`, from the right, as digits come.
@@ -191,10 +218,10 @@ pub(crate) enum Fields {
     None,
     /// One rule's. Its text is written only when it is added, which spares moving it about.
     Item {
-        policy: HeaderValue,
+        policy: &'static HeaderValue,
         state: State,
     },
-    /// The policies and the states of several.
+    /// The policies and the states, written out.
     Lists(Box<[HeaderValue; 2]>),
     XRateLimit {
         limit: u32,
@@ -208,9 +235,10 @@ impl Fields {
     pub(super) fn of_one(style: Headers, clock: &Clock, shown: Shown<'_>) -> Self {
         match style {
             Headers::None => Self::None,
-            Headers::Ietf => {
-                Self::Item { policy: shown.terms().policy.clone(), state: shown.state() }
-            }
+            Headers::Ietf => match shown.terms().pinned() {
+                Some(policy) => Self::Item { policy, state: shown.state() },
+                None => Self::lists(std::iter::once(shown)),
+            },
             Headers::XRateLimit => Self::XRateLimit {
                 limit: shown.terms().limit,
                 remaining: shown.remaining,
@@ -225,16 +253,21 @@ impl Fields {
         all: impl Iterator<Item = Shown<'a>> + Clone,
     ) -> Self {
         if style == Headers::Ietf && all.clone().nth(1).is_some() {
-            let (mut policy, mut state) = (List::default(), List::default());
-            let text = &mut [0; LONGEST_ITEM];
-            for shown in all {
-                policy.push(shown.terms().policy.as_bytes());
-                state.push(shown.state().write(&shown.terms().policy, text));
-            }
-            return Self::Lists(Box::new([value(&policy.0), value(&state.0)]));
+            return Self::lists(all);
         }
         let tightest = all.min_by_key(|shown| (!shown.refuses, shown.remaining));
         tightest.map_or(Self::None, |shown| Self::of_one(style, clock, shown))
+    }
+
+    #[inline(never)]
+    fn lists<'a>(all: impl Iterator<Item = Shown<'a>>) -> Self {
+        let (mut policy, mut state) = (List::default(), List::default());
+        let text = &mut [0; LONGEST_ITEM];
+        for shown in all {
+            policy.push(shown.terms().policy.as_bytes());
+            state.push(shown.state().write(&shown.terms().policy, text));
+        }
+        Self::Lists(Box::new([value(&policy.0), value(&state.0)]))
     }
 
     /// All the headers of a refusal with a problem body. For the usual set, filling in a copy of a map
@@ -246,14 +279,13 @@ impl Fields {
             names.into_iter().map(|name| (name, PROBLEM_JSON)).collect()
         });
         match (self, wait) {
-            (Self::Item { mut policy, state }, Some(wait)) => {
-                let (mut state, mut retry_after) = (state.value(&policy), retry_after(wait));
+            (Self::Item { policy, state }, Some(wait)) => {
                 let mut headers = USUAL.clone();
                 for (name, value) in &mut headers {
                     match name.as_str() {
-                        "retry-after" => swap(value, &mut retry_after),
-                        "ratelimit-policy" => swap(value, &mut policy),
-                        "ratelimit" => swap(value, &mut state),
+                        "retry-after" => *value = retry_after(wait),
+                        "ratelimit-policy" => *value = policy.clone(),
+                        "ratelimit" => *value = state.value(policy),
                         _ => {}
                     }
                 }
@@ -281,8 +313,8 @@ impl Fields {
         match self {
             Self::None => {}
             Self::Item { policy, state } => {
-                let state = state.value(&policy);
-                add_lists(headers, [policy, state]);
+                add_items(headers, || POLICY, policy.clone());
+                add_items(headers, || STATE, state.value(policy));
             }
             Self::Lists(lists) => add_lists(headers, *lists),
             Self::XRateLimit { limit, remaining, reset } => {
@@ -292,7 +324,6 @@ impl Fields {
     }
 }
 
-#[inline(always)]
 fn add_lists(headers: &mut HeaderMap, [policy, state]: [HeaderValue; 2]) {
     add_items(headers, || POLICY, policy);
     add_items(headers, || STATE, state);

@@ -33,6 +33,7 @@ pub use self::{
     view::RequestView,
 };
 pub(crate) use self::{
+    alone::{Sole, Stop},
     count::{Count, Ending},
     fields::Fields,
     refusal::OnRefusal,

@@ -16,9 +16,9 @@ use super::{
     waiting::Waiting,
 };
 use crate::{
-    http::{Fields, Pass, RuleSet, Selection},
+    http::{AsyncExtractor, Fields, Pass, RuleSet, Selection, Sole, Stop},
     limiter::{
-        Check, Checks,
+        Check, Checks, Undecided,
         attempt::{self, Attempt, Reach},
     },
 };
@@ -51,29 +51,36 @@ where
         let shared = &*self.limits.0;
         let rules = shared.rules.load();
         let (mut room, mut fields) = (Selection::new(), Fields::None);
-        let general = {
-            let view = rules.view(&request);
-            let selected = rules.select(&view, &mut room);
-            match rules.sole(selected) {
-                _ if shared.expose_verdict => Some(selected),
-                Some(sole) if shared.on_refusal.is_none() => {
-                    if let Err(stop) = sole.decide(&view, &mut fields)
-                        && let Some(response) =
-                            sole.respond(&view, stop, std::mem::take(&mut fields))
-                    {
-                        return ResponseFuture::refused(response);
+        let view = rules.view(&request);
+        let selected = rules.select(&view, &mut room);
+        match rules.sole(selected) {
+            Some(sole) if !shared.expose_verdict && shared.on_refusal.is_none() => {
+                match sole.decide(&view, &mut fields) {
+                    Ok(()) => {}
+                    Err(Stop::Denied(denial)) => {
+                        return ResponseFuture::refused(sole.refuse(&view, denial, fields));
                     }
-                    None
+                    Err(Stop::Keyless(keyless)) => {
+                        if let Some(response) = sole.reject(&view, keyless) {
+                            return ResponseFuture::refused(response);
+                        }
+                    }
+                    Err(Stop::Undecided(undecided)) => {
+                        drop(view);
+                        return self.wait_for_store(&rules, sole, selected[0], undecided, request);
+                    }
                 }
-                _ => Some(selected).filter(|selected| !selected.is_empty()),
             }
-        };
-        match general {
-            Some(selected) => self.call_with_checks(&rules, selected, request),
-            None if matches!(fields, Fields::None) => {
-                ResponseFuture::passing(self.inner.call(request))
+            _ if selected.is_empty() && !shared.expose_verdict => {}
+            _ => {
+                drop(view);
+                return self.call_with_checks(&rules, selected, request);
             }
-            None => {
+        }
+        drop(view);
+        match fields {
+            Fields::None => ResponseFuture::passing(self.inner.call(request)),
+            _ => {
                 ResponseFuture::running(self.inner.call(request), Admission { fields, hold: None })
             }
         }
@@ -81,6 +88,40 @@ where
 }
 
 impl<S: Clone> RateLimit<S> {
+    #[inline(never)]
+    fn wait_for_store<B>(
+        &mut self,
+        rules: &Arc<RuleSet>,
+        sole: Sole<'_>,
+        index: u32,
+        undecided: Undecided,
+        request: Request<B>,
+    ) -> ResponseFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
+        self.wait(rules, sole.attempt(index, undecided), Vec::new(), request)
+    }
+
+    #[inline(always)]
+    fn wait<B>(
+        &mut self,
+        rules: &Arc<RuleSet>,
+        attempt: Attempt,
+        extractors: Vec<AsyncExtractor>,
+        request: Request<B>,
+    ) -> ResponseFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
+        let deciding = Deciding {
+            shared: self.limits.0.clone(),
+            rules: rules.clone(),
+            stage: Stage::Checking(extractors),
+        };
+        ResponseFuture::waiting(Waiting::new(attempt, &mut self.inner, request, deciding))
+    }
+
     #[inline(never)]
     fn call_with_checks<B>(
         &mut self,
@@ -103,18 +144,7 @@ impl<S: Clone> RateLimit<S> {
         let next = attempt::advance(&mut checks, reach);
         if next.is_some() || (reach == Reach::Part && !checks.iter().any(Check::refuses)) {
             drop(view);
-            let deciding = Deciding {
-                shared: shared.clone(),
-                rules: rules.clone(),
-                stage: Stage::Checking(futures),
-            };
-            let attempt = Attempt::new(&mut checks, next, reach);
-            return ResponseFuture::waiting(Waiting::new(
-                attempt,
-                &mut self.inner,
-                request,
-                deciding,
-            ));
+            return self.wait(rules, Attempt::new(&mut checks, next, reach), futures, request);
         }
         if let Some(response) = admission::refusal(shared, rules, &view, &checks) {
             return ResponseFuture::refused(response);

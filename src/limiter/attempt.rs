@@ -227,7 +227,15 @@ impl Attempt {
         self.checks.extend(rest.into_iter().map(Check::into_owned));
         self.checks.sort_by_key(|check| check.label);
         self.reach = Reach::Whole;
+        self.advance();
+    }
+
+    pub(super) fn advance(&mut self) {
         self.next = advance(&mut self.checks, self.reach);
+    }
+
+    pub(super) fn wait_for(&mut self, next: Next) {
+        self.next = Some(next);
     }
 
     /// Lets the charges stand.
@@ -262,7 +270,7 @@ impl Attempt {
                     self.checks[*index].first_in_line = true;
                 }
             }
-            self.next = advance(&mut self.checks, self.reach);
+            self.advance();
         }
         (self.next, self.in_line) = (None, None);
         Poll::Ready(())

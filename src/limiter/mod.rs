@@ -21,10 +21,8 @@ mod validate;
 pub(crate) mod verdict;
 mod watchdog;
 
-pub use self::{
-    builder::LimiterBuilder, direct::Limiter, offenders::Offender, permit::Permit, spec::Scope,
-};
 pub(crate) use self::{
+    alone::Undecided,
     builder::{Surroundings, surroundings_setters},
     check::{Check, Checks},
     gate::LoadSignal,
@@ -32,4 +30,7 @@ pub(crate) use self::{
     observer::{Hook, Observer},
     receipt::Receipt,
     spec::{Keying, Spec, spec_setters},
+};
+pub use self::{
+    builder::LimiterBuilder, direct::Limiter, offenders::Offender, permit::Permit, spec::Scope,
 };

@@ -97,7 +97,7 @@ impl Reporter {
         series
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn decided(
         &self,
         key: &Key,
@@ -107,6 +107,13 @@ impl Reporter {
         remaining: u32,
         burst: u32,
     ) {
+        if telemetry::ENABLED || self.observer.hook.is_some() || outcome != Outcome::Allowed {
+            self.tell(key, id, outcome, cost, remaining, burst);
+        }
+    }
+
+    #[inline]
+    fn tell(&self, key: &Key, id: Id, outcome: Outcome, cost: u32, remaining: u32, burst: u32) {
         self.measure(|series| {
             series.decisions[outcome.index()].count(1);
             // Every request that passes a burst of 1 leaves nothing, which says nothing of the demand.

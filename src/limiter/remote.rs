@@ -17,7 +17,7 @@ use crate::{
     key::Key,
     store::{
         Answer, Charge, OnStoreError, Store,
-        local::Id,
+        local::{Id, Table},
         mirror::{self, Fallback},
         prefetch::{Leased, Prefetcher},
     },
@@ -54,6 +54,27 @@ impl Remote {
         }
     }
 
+    /// The first thing that a check would do, for a charge that has no check yet. It is the part of the
+    /// reading that `pick` takes if a lease or the mirror decides.
+    #[inline]
+    pub(super) fn begin<R>(
+        &self,
+        table: &Table,
+        key: &Key,
+        id: Id,
+        step: &Step,
+        pick: impl Fn(&Reading) -> R,
+    ) -> Result<R, Begun> {
+        match &self.prefetcher {
+            Some(prefetcher) => match prefetcher.spend(key, id, step, 0) {
+                Leased::Decided(ref reading) => Ok(pick(reading)),
+                leased => Err(Begun::Leased(leased)),
+            },
+            None if self.shards > 1 => Err(Begun::Screened(false)),
+            None => mirror::screen(table, id, step).as_ref().map(pick).ok_or(Begun::Screened(true)),
+        }
+    }
+
     /// Each of the store's keys for one key of ours.
     pub(super) fn all_shards(&self) -> impl Iterator<Item = Option<u16>> {
         (0..self.shards).map(|shard| (self.shards > 1).then_some(shard))
@@ -62,6 +83,13 @@ impl Remote {
     pub(super) fn home(&self) -> Option<u16> {
         (self.shards > 1).then(|| self.home.load(Relaxed))
     }
+}
+
+/// What the node found out about a charge before it had a check.
+pub(super) enum Begun {
+    Leased(Leased),
+    /// Whether the mirror has let it go to the store.
+    Screened(bool),
 }
 
 /// How far a check has come on its way to the store.
@@ -119,29 +147,35 @@ impl Check<'_> {
         !self.limit.is_shadow() && self.remote().is_some_and(|remote| !alone(remote))
     }
 
-    #[inline]
+    /// Takes in what the node has found out so far.
+    pub(super) fn resume(&mut self, begun: Begun) -> Needs {
+        match begun {
+            Begun::Leased(Leased::Decided(reading)) => self.decide(reading, Paid::Lease),
+            Begun::Leased(Leased::Renewal(renewal)) => {
+                self.walk.renewals += 1;
+                return Needs::Renewal(renewal);
+            }
+            Begun::Leased(Leased::Unanswered(shard, others)) => {
+                let shards = self.remote().map_or(1, |remote| remote.shards);
+                (self.walk.shard, self.walk.tried) = ((shards > 1).then_some(shard), shards - 1);
+                self.walk.reason = others.is_none().then_some(Reason::StoreUnavailable);
+                self.reading = others.unwrap_or(Reading::refused(SECOND));
+                self.fall_back();
+            }
+            Begun::Leased(Leased::Exact) => self.walk.renewals = u16::MAX,
+            Begun::Screened(screened) => self.walk.screened = screened,
+        }
+        if self.stage == Stage::Open { Needs::Store } else { Needs::Nothing }
+    }
+
     pub(super) fn take_without_store(&mut self) -> Needs {
-        if let Some(&Remote { prefetcher: Some(ref prefetcher), shards, .. }) = self.remote()
+        if let Some(Remote { prefetcher: Some(prefetcher), shards, .. }) = self.remote()
             && self.walk.renewals < RENEWALS + shards
         {
-            match prefetcher.spend(&self.key, self.id, &self.step, self.walk.renewals) {
-                Leased::Decided(reading) => {
-                    self.decide(reading, Paid::Lease);
-                    return Needs::Nothing;
-                }
-                Leased::Renewal(renewal) => {
-                    self.walk.renewals += 1;
-                    return Needs::Renewal(renewal);
-                }
-                Leased::Unanswered(shard, others) => {
-                    (self.walk.shard, self.walk.tried) =
-                        ((shards > 1).then_some(shard), shards - 1);
-                    self.walk.reason = others.is_none().then_some(Reason::StoreUnavailable);
-                    self.reading = others.unwrap_or(Reading::refused(SECOND));
-                    self.fall_back();
-                    return Needs::Nothing;
-                }
-                Leased::Exact => self.walk.renewals = u16::MAX,
+            let leased = prefetcher.spend(&self.key, self.id, &self.step, self.walk.renewals);
+            if let needs @ (Needs::Nothing | Needs::Renewal(_)) = self.resume(Begun::Leased(leased))
+            {
+                return needs;
             }
         }
         if self.walk.shard.is_none() {

@@ -39,6 +39,9 @@ pub(super) struct Link {
     settings: Arc<Settings>,
     queue: Mutex<VecDeque<Job>>,
     queued: Notify,
+    /// Held until the callers of a big batch have run. What they queue then goes out before the next
+    /// batch is unpacked; otherwise the lanes fall into step, and Redis and this node take turns to idle.
+    answering: tokio::sync::Mutex<()>,
     hasher: ahash::RandomState,
 }
 
@@ -52,6 +55,7 @@ impl Link {
             settings,
             queue: Mutex::default(),
             queued: Notify::new(),
+            answering: Default::default(),
             hasher: ahash::RandomState::new(),
         }
     }
@@ -165,6 +169,8 @@ impl Link {
                 break;
             }
             let replies = self.send(open, &calls, with_source).await?;
+            let turn = self.answering.lock().await;
+            let crowd = calls.iter().map(|call| call.jobs.len()).sum::<usize>() > BATCH / 2;
             for (call, reply) in std::mem::take(&mut calls).into_iter().zip(replies) {
                 match reply.extract_error() {
                     Ok(Value::BulkString(reply)) if let Some(rows) = call.read(&reply) => {
@@ -183,6 +189,10 @@ impl Link {
                     },
                 }
             }
+            if crowd {
+                tokio::task::yield_now().await;
+            }
+            drop(turn);
         }
         match fault {
             Some(_) => self.health.doubt(),
