@@ -91,11 +91,15 @@ impl Network {
     /// Appends what `Display` shows, without its machinery for the usual IPv4.
     pub(crate) fn write<const N: usize>(self, text: &mut SmallVec<[u8; N]>) {
         let IpAddr::V4(address) = self.address() else { return drop(write!(text, "{self}")) };
+        let (mut dotted, mut length) = ([0; 16], 0);
         for octet in address.octets() {
-            itoa::Buffer::new().format(octet).bytes().for_each(|digit| text.push(digit));
-            text.push(b'.');
+            let digits = [b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.'];
+            let zeros = usize::from(octet < 100) + usize::from(octet < 10);
+            let word = u32::from_le_bytes(digits) >> (8 * zeros);
+            dotted[length..length + 4].copy_from_slice(&word.to_le_bytes());
+            length += 4 - zeros;
         }
-        text.pop();
+        text.extend_from_slice(&dotted[..length - 1]);
     }
 
     /// The address before grouping.

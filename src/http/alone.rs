@@ -102,7 +102,7 @@ impl Sole<'_> {
 
     /// `index` is the rule's own.
     #[inline]
-    pub(crate) fn attempt(self, index: u32, undecided: Undecided) -> Attempt {
-        undecided.attempt(&self.1.limit, index)
+    pub(crate) fn resume(self, attempt: &mut Attempt, index: u32, undecided: Undecided) {
+        undecided.resume(attempt, &self.1.limit, index);
     }
 }

@@ -100,7 +100,9 @@ impl<S: Clone> RateLimit<S> {
     where
         S: Service<Request<B>>,
     {
-        self.wait(rules, sole.attempt(index, undecided), Vec::new(), request)
+        let mut waiting = self.wait(rules, Attempt::empty(), Vec::new(), request);
+        sole.resume(&mut waiting.attempt, index, undecided);
+        ResponseFuture::waiting(waiting)
     }
 
     #[inline(always)]
@@ -110,7 +112,7 @@ impl<S: Clone> RateLimit<S> {
         attempt: Attempt,
         extractors: Vec<AsyncExtractor>,
         request: Request<B>,
-    ) -> ResponseFuture<S, B>
+    ) -> Box<Waiting<S, Request<B>, Deciding>>
     where
         S: Service<Request<B>>,
     {
@@ -119,7 +121,7 @@ impl<S: Clone> RateLimit<S> {
             rules: rules.clone(),
             stage: Stage::Checking(extractors),
         };
-        ResponseFuture::waiting(Waiting::new(attempt, &mut self.inner, request, deciding))
+        Waiting::new(attempt, &mut self.inner, request, deciding)
     }
 
     #[inline(never)]
@@ -144,7 +146,8 @@ impl<S: Clone> RateLimit<S> {
         let next = attempt::advance(&mut checks, reach);
         if next.is_some() || (reach == Reach::Part && !checks.iter().any(Check::refuses)) {
             drop(view);
-            return self.wait(rules, Attempt::new(&mut checks, next, reach), futures, request);
+            let attempt = Attempt::new(&mut checks, next, reach);
+            return ResponseFuture::waiting(self.wait(rules, attempt, futures, request));
         }
         if let Some(response) = admission::refusal(shared, rules, &view, &checks) {
             return ResponseFuture::refused(response);

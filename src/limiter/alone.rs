@@ -3,8 +3,8 @@
 use std::{borrow::Cow, sync::Arc};
 
 use super::{
-    attempt::{Attempt, Next, Reach},
-    check::{Check, Checks, Needs},
+    attempt::{Attempt, Next},
+    check::{Check, Needs},
     limit::{Limit, Rank, Tier},
     remote::Begun,
     verdict::Denial,
@@ -50,10 +50,9 @@ pub(crate) struct Undecided {
 }
 
 impl Undecided {
-    /// Carries on from where the node stopped.
+    /// Carries on from where the node stopped, in an [empty](Attempt::empty) attempt.
     #[inline]
-    pub(crate) fn attempt(self, limit: &Arc<Limit>, label: u32) -> Attempt {
-        let mut attempt = Attempt::new(&mut Checks::new(), None, Reach::Whole);
+    pub(crate) fn resume(self, attempt: &mut Attempt, limit: &Arc<Limit>, label: u32) {
         Check::add(
             &mut attempt.checks,
             Cow::Owned(limit.clone()),
@@ -67,7 +66,6 @@ impl Undecided {
             Some(Needs::Renewal(renewal)) => attempt.wait_for(Next::Renewal(renewal)),
             _ => attempt.advance(),
         }
-        attempt
     }
 }
 

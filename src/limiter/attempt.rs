@@ -55,13 +55,18 @@ pub(crate) fn advance(checks: &mut [Check<'_>], reach: Reach) -> Option<Next> {
     {
         // One check has no order to keep and nothing to give back.
         match check.take_here() {
-            Needs::Nothing if check.reading.wait == 0 => return None,
             Needs::Renewal(renewal) => return Some(Next::Renewal(renewal)),
-            Needs::Nothing if check.refuses() && check.line_patience == 0 => return None,
-            Needs::Nothing | Needs::Store => {}
+            Needs::Store => match ask(checks, 0, |_| true) {
+                (asked, Charging::Ready(answers)) => _ = absorb(checks, &asked, answers),
+                (asked, pending) => return Some(Next::Answers(asked, pending)),
+            },
+            Needs::Nothing => {}
         }
     }
-    advance_in_order(checks, reach)
+    match checks {
+        [check] if reach == Reach::Whole && check.is_final() => None,
+        _ => advance_in_order(checks, reach),
+    }
 }
 
 fn advance_in_order(checks: &mut [Check<'_>], reach: Reach) -> Option<Next> {
@@ -215,6 +220,12 @@ impl Attempt {
         Self { checks, next, reach, in_line: None }
     }
 
+    /// An attempt with no checks yet.
+    #[inline(always)]
+    pub(crate) fn empty() -> Self {
+        Self { checks: Checks::new(), next: None, reach: Reach::Whole, in_line: None }
+    }
+
     /// Decides `checks`. The wait is boxed, so that a caller's future stays small.
     pub(crate) async fn finish(checks: &mut Checks<'static>, next: Next) {
         let mut attempt = Box::new(Self::new(checks, Some(next), Reach::Whole));
@@ -230,6 +241,7 @@ impl Attempt {
         self.advance();
     }
 
+    #[inline(never)]
     pub(super) fn advance(&mut self) {
         self.next = advance(&mut self.checks, self.reach);
     }

@@ -154,6 +154,16 @@ impl<'a> Check<'a> {
         matches!(self.stage, Stage::Refused(_)) && !self.limit.is_shadow()
     }
 
+    /// Whether it is decided, with no turn or line to wait for.
+    #[inline(always)]
+    pub(super) fn is_final(&self) -> bool {
+        match self.stage {
+            Stage::Passed(_) => self.reading.wait == 0,
+            Stage::Refused(_) => self.line_patience == 0,
+            Stage::Open | Stage::Clear => false,
+        }
+    }
+
     #[inline]
     pub(super) fn decide(&mut self, reading: Reading, paid: Paid) {
         self.reading = reading;

@@ -116,6 +116,7 @@ impl Fleet {
         })
     }
 
+    #[inline(always)]
     pub(super) fn send(&self, job: Job) {
         if let Some(link) = route(&self.routes.load(), job.slot) {
             return link.push(job);

@@ -65,23 +65,31 @@ fn suffix(space: &Space) -> String {
     format!(":{}:{VERSION}{algorithm}{form}", utf8_percent_encode(&space.rule, ESCAPED))
 }
 
-/// The key that `charge` is for, and where its hash tag lies in it.
-pub(super) fn name(prefix: &str, charge: &Charge) -> (Name, std::ops::Range<usize>) {
-    let mut name = Name::from_slice(prefix.as_bytes());
-    name.extend_from_slice(b":{");
-    let start = name.len();
+fn write_tag(name: &mut Name, charge: &Charge) {
     match charge.shard {
         Some(shard) => name.extend_from_slice(SHARD_TAGS[usize::from(shard)].as_bytes()),
-        None => write_client(&mut name, &charge.key),
+        None => write_client(name, &charge.key),
     }
-    let tag = start..name.len();
+}
+
+/// The Cluster slot of the key that `charge` is for.
+pub(super) fn slot(charge: &Charge) -> u16 {
+    let mut tag = Name::new();
+    write_tag(&mut tag, charge);
+    slot_of(&tag)
+}
+
+/// Writes the key that `charge` is for.
+pub(super) fn write_name(name: &mut Name, prefix: &str, charge: &Charge) {
+    name.extend_from_slice(prefix.as_bytes());
+    name.extend(*b":{");
+    write_tag(name, charge);
     name.push(b'}');
     if charge.shard.is_some() {
         name.push(b':');
-        write_client(&mut name, &charge.key);
+        write_client(name, &charge.key);
     }
     name.extend_from_slice(charge.space.suffix.get_or_init(|| suffix(&charge.space)).as_bytes());
-    (name, tag)
 }
 
 /// The set that nodes beat in. Each server of a cluster has its own, under a tag that it serves.

@@ -60,6 +60,7 @@ impl Link {
         }
     }
 
+    #[inline(always)]
     pub(super) fn push(&self, job: Job) {
         if self.health.is_down() {
             return job.fail(StoreError::Unavailable);

@@ -73,10 +73,12 @@ impl RedisStore {
 
     fn send(&self, charges: &[Charge], caller: Option<oneshot::Sender<Answers>>) {
         let settings = &self.0.settings;
-        let parts =
-            charges.iter().map(|charge| (layout::name(&settings.prefix, charge).0, charge.step));
         let slot = charges.first().map_or(0, |charge| self.partition(charge));
-        let mut job = Job { parts: parts.collect(), slot, caller, detours: 0, asking: false };
+        let mut job = Job { parts: Default::default(), slot, caller, detours: 0, asking: false };
+        job.parts.extend(charges.iter().map(|charge| (Default::default(), charge.step)));
+        for ((name, _), charge) in job.parts.iter_mut().zip(charges) {
+            layout::write_name(name, &settings.prefix, charge);
+        }
         match charges.len() {
             0 => job.finish(Vec::new()),
             1..=link::MAX_TOGETHER => self.0.send(job),
@@ -148,11 +150,7 @@ impl Store for RedisStore {
     }
 
     fn partition(&self, charge: &Charge) -> u16 {
-        if !self.0.settings.is_cluster() {
-            return 0;
-        }
-        let (name, tag) = layout::name("", charge);
-        layout::slot_of(&name[tag])
+        if self.0.settings.is_cluster() { layout::slot(charge) } else { 0 }
     }
 
     fn nodes(&self) -> u32 {

@@ -45,20 +45,20 @@ struct Place {
 
 pub(super) struct Call {
     pub jobs: Vec<Job>,
-    places: Vec<Place>,
+    places: SmallVec<[Place; 1]>,
     /// Each key as the job and the charge that first named it.
-    keys: Vec<(usize, usize)>,
-    operations: Vec<Operation>,
-    steps: SmallVec<[Step; 2]>,
+    keys: SmallVec<[(usize, usize); 1]>,
+    operations: SmallVec<[Operation; 2]>,
+    steps: SmallVec<[Step; 1]>,
     meters: u8,
 }
 
 impl Call {
     pub(super) fn new(jobs: Vec<Job>, hasher: &ahash::RandomState) -> Self {
-        let mut places = Vec::with_capacity(jobs.len());
-        let mut keys = Vec::with_capacity(jobs.len());
-        let mut operations = Vec::<Operation>::with_capacity(jobs.len());
-        let mut steps = SmallVec::<[Step; 2]>::new();
+        let mut places = SmallVec::with_capacity(jobs.len());
+        let mut keys = SmallVec::with_capacity(jobs.len());
+        let mut operations = SmallVec::<[Operation; 2]>::with_capacity(jobs.len());
+        let mut steps = SmallVec::<[Step; 1]>::new();
         let mut meters = 0;
         // Each key's index, and the latest operation on it.
         let mut seen = HashTable::<(&Name, usize, usize)>::new();

@@ -5,6 +5,7 @@
 -- anew on every call, and that took longer than the work itself.
 
 local pack, unpack_from, call, format = struct.pack, struct.unpack, redis.call, string.format
+local math = math
 local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
 local batch, keys = ARGV[1], KEYS
 
