@@ -1,5 +1,7 @@
 //! What the crate has to know of gRPC and gRPC-Web. It needs no tonic, so any server speaks it.
 
+use std::borrow::Cow;
+
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
@@ -14,8 +16,8 @@ const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
 pub(super) const PUSHBACK: &str = "grpc-retry-pushback-ms";
-/// Spaces too: an HTTP/2 field with one at either end is malformed.
-const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b' ');
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+const SPACES_TOO: &AsciiSet = &ESCAPED.add(b' ');
 
 /// The codes in order, as `code_named` compares them.
 const CODES: [&str; 17] = [
@@ -83,39 +85,53 @@ pub(super) fn pushback(wait: Option<u64>) -> i32 {
 
 /// A `google.rpc.Status` that holds a `RetryInfo`.
 pub(super) fn details(code: u8, message: &str, wait: u64) -> Vec<u8> {
-    let delay = [number(1, wait / SECOND), number(2, wait % SECOND)].concat();
-    let any =
-        [nested(1, b"type.googleapis.com/google.rpc.RetryInfo"), nested(2, &nested(1, &delay))]
-            .concat();
-    [number(1, code.into()), nested(2, message.as_bytes()), nested(3, &any)].concat()
+    let mut status = Vec::with_capacity(message.len() + 80);
+    number(&mut status, 1, code.into());
+    nested(&mut status, 2, |text| text.extend_from_slice(message.as_bytes()));
+    nested(&mut status, 3, |any| {
+        nested(any, 1, |url| url.extend_from_slice(b"type.googleapis.com/google.rpc.RetryInfo"));
+        nested(any, 2, |retry_info| {
+            nested(retry_info, 1, |delay| {
+                number(delay, 1, wait / SECOND);
+                number(delay, 2, wait % SECOND);
+            });
+        });
+    });
+    status
 }
 
-fn number(field: u8, mut value: u64) -> Vec<u8> {
-    let mut bytes = vec![field << 3];
+fn number(bytes: &mut Vec<u8>, field: u8, mut value: u64) {
+    bytes.push(field << 3);
     while value >= 0x80 {
         bytes.push(value as u8 | 0x80);
         value >>= 7;
     }
     bytes.push(value as u8);
-    bytes
 }
 
-fn nested(field: u8, value: &[u8]) -> Vec<u8> {
-    let mut bytes = number(field, value.len() as u64);
-    bytes[0] |= 2;
-    bytes.extend_from_slice(value);
-    bytes
+/// Our messages are all under 128 bytes, so a length is one byte.
+fn nested(bytes: &mut Vec<u8>, field: u8, write: impl FnOnce(&mut Vec<u8>)) {
+    bytes.extend([field << 3 | 2, 0]);
+    let start = bytes.len();
+    write(bytes);
+    bytes[start - 1] = (bytes.len() - start) as u8;
 }
 
 /// A trailers-only response, in the request's own content type so that gRPC-Web reads it too.
 pub(super) fn response(request: &HeaderMap, code: u8, message: &str) -> Response<Bytes> {
     let mut response = Response::default();
     let headers = response.headers_mut();
-    headers.reserve(8);
-    headers.extend(request.get(CONTENT_TYPE).map(|value| (CONTENT_TYPE, value.clone())));
+    headers.reserve(6);
+    if let Some(content_type) = request.get(CONTENT_TYPE) {
+        headers.insert(CONTENT_TYPE, content_type.clone());
+    }
     headers.insert(STATUS, u16::from(code).into());
-    let message = HeaderValue::try_from(utf8_percent_encode(message, ESCAPED).to_string());
-    headers.extend(message.ok().map(|message| (MESSAGE, message)));
+    // An HTTP/2 field with a space at either end is malformed.
+    let escaped = if message.trim_matches(' ') == message { ESCAPED } else { SPACES_TOO };
+    let message: Cow<'_, str> = utf8_percent_encode(message, escaped).into();
+    if let Ok(message) = HeaderValue::from_str(&message) {
+        headers.insert(MESSAGE, message);
+    }
     response
 }
 
@@ -130,10 +146,8 @@ pub(super) fn refusal(
     let headers = response.headers_mut();
     headers.insert(const { HeaderName::from_static(PUSHBACK) }, pushback(wait).into());
     let details = wait.map(|wait| STANDARD_NO_PAD.encode(details(code, message, wait)));
-    headers.extend(
-        details
-            .and_then(|details| HeaderValue::try_from(details).ok())
-            .map(|value| (DETAILS, value)),
-    );
+    if let Some(Ok(details)) = details.map(HeaderValue::try_from) {
+        headers.insert(DETAILS, details);
+    }
     response
 }

@@ -16,18 +16,25 @@ pub(super) fn normalise(path: &str) -> Option<String> {
     if !odd && (bytes.len() == 1 || !path.ends_with('/')) {
         return None;
     }
-    let mut normal = String::with_capacity(path.len());
-    for segment in percent_decode_str(path).decode_utf8_lossy().split('/') {
+    let decoded = match bytes.contains(&b'%') {
+        true => percent_decode_str(path).into(),
+        false => Cow::from(bytes),
+    };
+    let mut normal = Vec::with_capacity(path.len());
+    for segment in decoded.split(|&byte| byte == b'/') {
         match segment {
-            "" | "." => {}
-            ".." => normal.truncate(normal.rfind('/').unwrap_or(0)),
-            _ => normal.extend(["/", segment]),
+            b"" | b"." => {}
+            b".." => normal.truncate(normal.iter().rposition(|&byte| byte == b'/').unwrap_or(0)),
+            _ => {
+                normal.push(b'/');
+                normal.extend_from_slice(segment);
+            }
         }
     }
     if normal.is_empty() {
-        normal.push('/');
+        normal.push(b'/');
     }
-    (normal != path).then_some(normal)
+    (normal != bytes).then(|| String::from_utf8_lossy(&normal).into_owned())
 }
 
 #[derive(Debug)]
@@ -62,10 +69,13 @@ pub(super) struct Pattern {
 
 impl Pattern {
     pub(super) fn parse_all(texts: &[String]) -> Result<Vec<Self>, String> {
-        texts
-            .iter()
-            .map(|text| Self::parse(text.trim()).map_err(|problem| format!("{text:?}: {problem}")))
-            .collect()
+        // Collecting would make room for four, which adds up over thousands of rules.
+        let mut patterns = Vec::with_capacity(texts.len());
+        for text in texts {
+            patterns
+                .push(Self::parse(text.trim()).map_err(|problem| format!("{text:?}: {problem}"))?);
+        }
+        Ok(patterns)
     }
 
     fn parse(text: &str) -> Result<Self, String> {

@@ -50,10 +50,13 @@ impl Id {
 #[repr(align(128))]
 struct Apart<T>(T);
 
+/// Made at first use, so that a rule with few keys takes little room.
+type LazyShard = OnceLock<Box<Apart<Mutex<Shard>>>>;
+
 #[derive(Debug)]
 pub(crate) struct Table {
     /// Made at first use, so that a rule which sees no traffic takes no room.
-    shards: OnceLock<Box<[Apart<Mutex<Shard>>]>>,
+    shards: OnceLock<Box<[LazyShard]>>,
     hasher: ahash::RandomState,
     clock: Clock,
     /// Windows are aligned to UTC, so their table goes by the wall clock.
@@ -176,7 +179,7 @@ impl Table {
     /// Drops all that has expired, and says whether nothing is left.
     pub(crate) fn purge(&self) -> bool {
         let now = self.now();
-        for shard in self.shards.get().into_iter().flatten() {
+        for shard in self.shards.get().into_iter().flatten().filter_map(OnceLock::get) {
             self.weight.0.fetch_sub(shard.0.lock().sweep(now, usize::MAX).freed, Relaxed);
         }
         self.weight.0.load(Relaxed) == 0
@@ -188,30 +191,33 @@ impl Table {
     }
 
     #[inline(always)]
-    fn shards(&self) -> &[Apart<Mutex<Shard>>] {
+    fn shards(&self) -> &[LazyShard] {
         self.shards.get_or_init(|| {
             // Enough for threads to miss each other, and for one shard's growth to be a short pause.
             let cap = self.cap.load(Relaxed);
-            let count = (cap / 1_024).min(64).max(cap / 16_384).clamp(1, 1 << 16);
-            (0..count.next_power_of_two()).map(|_| Apart(Shard::new(!self.wall).into())).collect()
+            let count = (cap / 1_024).min(128).max(cap / 8_192).clamp(1, 1 << 16);
+            (0..count.next_power_of_two()).map(|_| LazyShard::new()).collect()
         })
     }
 
     #[inline(always)]
     fn shard(&self, id: Id) -> &Mutex<Shard> {
         let shards = self.shards();
-        &shards[(id.0 >> 48) as usize & (shards.len() - 1)].0
+        let shard = &shards[(id.0 >> 48) as usize & (shards.len() - 1)];
+        &shard.get_or_init(|| Box::new(Apart(Shard::new(!self.wall).into()))).0
     }
 
     /// Evicts down to the cap, in a bounded number of steps. Held slots and the key in use stay.
     fn make_room(&self, spare: Id, now: u64) {
         let shards = self.shards();
         let first = fastrand::usize(..shards.len());
-        let others = (first..).map(|turn| &shards[turn % shards.len()].0);
+        let others = (first..first + 2 * shards.len().min(128))
+            .filter_map(|turn| Some(&shards[turn % shards.len()].get()?.0));
         // The shard that grew goes first. Otherwise shards drift in size under a long flood, until one
         // has only refused keys left to give.
-        let turns = std::iter::once(self.shard(spare)).chain(others);
-        for (turn, shard) in turns.take(GENTLE_TURNS + 2 * shards.len().min(64)).enumerate() {
+        let own = self.shard(spare);
+        let turns = std::iter::once(own).chain(others).chain([own; GENTLE_TURNS]);
+        for (turn, shard) in turns.enumerate() {
             if self.weight.0.load(Relaxed) <= self.cap.load(Relaxed) {
                 return;
             }
@@ -240,7 +246,11 @@ impl Table {
         let shards = self.shards();
         let mut budget = SWEEP_STEP;
         for _ in 0..shards.len() {
-            let mut shard = shards[self.sweeping.load(Relaxed) % shards.len()].0.lock();
+            let Some(shard) = shards[self.sweeping.load(Relaxed) % shards.len()].get() else {
+                self.sweeping.fetch_add(1, Relaxed);
+                continue;
+            };
+            let mut shard = shard.0.lock();
             let swept = shard.sweep(now, budget);
             self.weight.0.fetch_sub(swept.freed, Relaxed);
             if swept.freed > SWEEP_STEP / 8 {

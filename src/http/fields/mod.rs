@@ -1,0 +1,202 @@
+//! The header fields that tell a client where it stands.
+
+mod ietf;
+
+use std::sync::LazyLock;
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
+
+use self::ietf::{Item, Lists, Policy};
+use crate::{
+    clock::{Clock, SECOND},
+    limiter::Limit,
+};
+
+pub(super) const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
+static X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+static X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+static X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+
+/// Which header fields responses carry. A refusal has `Retry-After` under each.
+///
+/// ```
+/// use tower_quota::{Headers, RateLimitLayer};
+///
+/// let builder = RateLimitLayer::builder().headers(Headers::XRateLimit);
+/// ```
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "config", derive(serde::Deserialize), serde(rename_all = "kebab-case"))]
+#[non_exhaustive]
+pub enum Headers {
+    /// `RateLimit-Policy: "api";q=100;w=60` and `RateLimit: "api";r=50;t=1`, with an item for each rule.
+    #[default]
+    Ietf,
+    /// `X-RateLimit-Limit`, `-Remaining` and `-Reset` of the rule with least left. The reset is the Unix
+    /// time at which there is more.
+    #[cfg_attr(feature = "config", serde(rename = "x-ratelimit"))]
+    XRateLimit,
+    /// None of them.
+    None,
+}
+
+/// The parts of one rule's fields that no request changes: each tier's policy and limit.
+#[derive(Debug)]
+pub(super) struct Labels(Box<[(Policy, u32)]>);
+
+impl Labels {
+    pub(super) fn new(limit: &Limit) -> Self {
+        let tiers = limit.tiers().iter().map(|tier| {
+            let count = tier.quota.map_or(tier.pace.burst, |quota| quota.count());
+            (Policy::new(limit.name(), tier.quota, count), count)
+        });
+        Self(tiers.collect())
+    }
+}
+
+/// Where a client stands under one rule.
+#[derive(Clone, Copy)]
+pub(super) struct Shown<'a> {
+    pub labels: &'a Labels,
+    pub tier: usize,
+    pub refuses: bool,
+    pub remaining: u32,
+    /// Nanoseconds until there is more.
+    pub next: u64,
+}
+
+impl<'a> Shown<'a> {
+    #[inline(always)]
+    fn ietf(self) -> (&'a Policy, ietf::State) {
+        let (policy, _) = &self.labels.0[self.tier];
+        (policy, policy.state(self.remaining, self.next))
+    }
+}
+
+/// One response's fields, ready to be added to it.
+#[derive(Debug, Default)]
+pub(crate) enum Fields {
+    #[default]
+    None,
+    Item(Item),
+    Lists(Box<Lists>),
+    XRateLimit {
+        limit: u32,
+        remaining: u32,
+        reset: u64,
+    },
+}
+
+impl Fields {
+    #[inline(always)]
+    pub(super) fn of_one(style: Headers, clock: &Clock, shown: Shown<'_>) -> Self {
+        match style {
+            Headers::None => Self::None,
+            Headers::Ietf => {
+                let item @ (policy, state) = shown.ietf();
+                policy
+                    .item(state)
+                    .map_or_else(|| Self::Lists(Lists::new(std::iter::once(item))), Self::Item)
+            }
+            Headers::XRateLimit => Self::XRateLimit {
+                limit: shown.labels.0[shown.tier].1,
+                remaining: shown.remaining,
+                reset: clock.wall().saturating_add(shown.next).div_ceil(SECOND),
+            },
+        }
+    }
+
+    pub(super) fn of_all<'a>(
+        style: Headers,
+        clock: &Clock,
+        all: impl Iterator<Item = Shown<'a>> + Clone,
+    ) -> Self {
+        if style == Headers::Ietf && all.clone().nth(1).is_some() {
+            return Self::Lists(Lists::new(all.map(Shown::ietf)));
+        }
+        let tightest = all.min_by_key(|shown| (!shown.refuses, shown.remaining));
+        tightest.map_or(Self::None, |shown| Self::of_one(style, clock, shown))
+    }
+
+    /// All the headers of a refusal with a problem body. For the usual set, filling in a copy of a map
+    /// that has its names is much cheaper than making one.
+    #[inline(always)]
+    pub(super) fn for_problem(self, wait: Option<u64>) -> HeaderMap {
+        static USUAL: LazyLock<HeaderMap> = LazyLock::new(|| {
+            let names = [CONTENT_TYPE, RETRY_AFTER, ietf::POLICY, ietf::STATE];
+            names.into_iter().map(|name| (name, PROBLEM_JSON)).collect()
+        });
+        match (self, wait) {
+            (Self::Item(item), Some(wait)) => {
+                let mut headers = USUAL.clone();
+                for (name, value) in &mut headers {
+                    match name.as_str() {
+                        "retry-after" => *value = retry_after(wait),
+                        ietf::POLICY_NAME => *value = item.policy.clone(),
+                        ietf::STATE_NAME => *value = item.state(),
+                        _ => {}
+                    }
+                }
+                headers
+            }
+            (fields, wait) => {
+                let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, PROBLEM_JSON)]);
+                fields.add_to_refusal(&mut headers, wait);
+                headers
+            }
+        }
+    }
+
+    /// A `Retry-After` that a callback has set stays.
+    pub(super) fn add_to_refusal(self, headers: &mut HeaderMap, wait: Option<u64>) {
+        if let Some(wait) = wait.filter(|_| !headers.contains_key(RETRY_AFTER)) {
+            let _ = headers.try_insert(RETRY_AFTER, retry_after(wait));
+        }
+        self.add_to(headers);
+    }
+
+    /// Adds the fields to those that an inner layer may have set.
+    #[inline(always)]
+    pub(crate) fn add_to(self, headers: &mut HeaderMap) {
+        match self {
+            Self::None => {}
+            Self::Item(item) => item.add_to(headers),
+            Self::Lists(lists) => lists.add_to(headers),
+            Self::XRateLimit { limit, remaining, reset } => {
+                add_tightest(headers, limit, remaining, reset)
+            }
+        }
+    }
+}
+
+fn add_tightest(headers: &mut HeaderMap, limit: u32, remaining: u32, reset: u64) {
+    let inner =
+        headers.get(&X_REMAINING).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+    if inner.is_none_or(|inner| remaining < inner) {
+        for (name, number) in
+            [(&X_LIMIT, limit.into()), (&X_REMAINING, remaining.into()), (&X_RESET, reset)]
+        {
+            // A response whose map is full goes without.
+            let _ = headers.try_insert(name, number_value(number));
+        }
+    }
+}
+
+/// Rounded up, so that waiting that long is enough.
+#[inline]
+fn retry_after(wait: u64) -> HeaderValue {
+    number_value(wait.div_ceil(SECOND).max(1))
+}
+
+#[inline]
+fn number_value(number: u64) -> HeaderValue {
+    value(itoa::Buffer::new().format(number).as_bytes())
+}
+
+/// All that is passed here is visible ASCII, or was a header value before.
+#[inline]
+fn value(text: &[u8]) -> HeaderValue {
+    HeaderValue::from_bytes(text).unwrap_or(const { HeaderValue::from_static("") })
+}
