@@ -1,0 +1,287 @@
+//! The time that each feature adds to a bare service in memory, through each interface, on small and
+//! large inputs.
+
+use std::{
+    convert::Infallible,
+    future::ready,
+    hint::black_box,
+    time::{Duration, Instant},
+};
+
+use axum::{Router, body::Body, routing::get};
+use http::{HeaderValue, Request, Response, Uri, header::CONTENT_TYPE};
+use tower::{Layer, limit::ConcurrencyLimitLayer, service_fn};
+use tower_governor::key_extractor::SmartIpKeyExtractor;
+use tower_quota::{
+    Algorithm, Breaker, Headers, Limiter, Match, Quota, RateLimitLayer, RateLimitLayerBuilder,
+    Rule, Rules, extract,
+};
+use tower_quota_benchmarks::{
+    layers::{Bare, GENEROUS, address, builder, ours, request, rule},
+    race::{Runner, added, at_once, call, each, expecting},
+    row,
+    table::{at_most, heading, ns, times},
+    tower_governor, wanted,
+};
+
+const KEYS: u32 = 10_000;
+
+fn main() {
+    let sections: [(&str, fn()); 5] = [
+        ("features", features),
+        ("inputs", inputs),
+        ("rules", rules),
+        ("interfaces", interfaces),
+        ("waiters", waiters),
+    ];
+    sections.into_iter().filter(|(name, _)| wanted(name)).for_each(|(_, section)| section());
+}
+
+/// Requests for `uri`, with a header that takes one of `values` if there are any.
+fn requests(
+    uri: &str,
+    name: &'static str,
+    values: Vec<String>,
+) -> impl Fn(u32) -> Request<Body> + Clone + use<> {
+    let uri: Uri = uri.parse().unwrap();
+    let values: Vec<HeaderValue> = values.iter().map(|value| value.parse().unwrap()).collect();
+    move |client| {
+        let mut request = request(client);
+        *request.uri_mut() = uri.clone();
+        if !values.is_empty() {
+            request.headers_mut().insert(name, values[client as usize % values.len()].clone());
+        }
+        request
+    }
+}
+
+/// One row: the layer on these requests, beside the plain layer on plain ones in the same rounds.
+fn time(
+    case: &str,
+    layer: RateLimitLayerBuilder,
+    requests: impl Fn(u32) -> Request<Body> + Clone + Send + 'static,
+) {
+    let runners = [
+        expecting(200, ours(layer), requests.clone()),
+        expecting(200, Bare, request),
+        expecting(200, ours(builder(rule())), request),
+    ];
+    let [own, plain_bare, plain] = added(KEYS, expecting(200, Bare, requests), runners);
+    row!(case, ns(own), times(own / (plain - plain_bare)));
+}
+
+const COLUMNS: [&str; 3] = ["Case", "Adds", "Of the default rule's"];
+
+fn features() {
+    heading("Features, with headers, 10,000 keys", &COLUMNS);
+    let window = |algorithm| Rule::new("default", Quota::per_hour(100_000)).algorithm(algorithm);
+    let fast = Quota::per_second(100_000_000);
+    let overrides = (0..100_000).map(|client| (address(client), GENEROUS.burst(200_000_000)));
+    for (case, rule) in [
+        ("fixed window", window(Algorithm::FixedWindow)),
+        ("sliding window", window(Algorithm::SlidingWindow)),
+        ("sliding log", window(Algorithm::SlidingLog)),
+        (
+            "leaky bucket, no wait",
+            Rule::new("default", Quota::per_second(4_000_000_000))
+                .algorithm(Algorithm::LeakyBucket),
+        ),
+        (
+            "`plans`",
+            rule().plan(extract::from_fn(|_| "pro")).plans([("pro", GENEROUS.burst(200_000_000))]),
+        ),
+        ("100,000 `overrides`", rule().overrides(overrides)),
+        ("`count`, refunded", rule().count([401])),
+        ("`block_for`", rule().block_for(Duration::from_secs(60))),
+        ("`shadow`", rule().shadow(true)),
+        ("`warm_up`", Rule::new("default", fast).warm_up(Duration::from_millis(100))),
+        ("`in_flight`", Rule::named("default").in_flight(100)),
+        ("`adaptive`", Rule::named("default").in_flight(100).adaptive(true)),
+        ("`reserve`", rule().reserve(0.2)),
+        ("`breaker`", Rule::named("default").breaker(Breaker::new())),
+    ] {
+        time(case, builder(rule), request);
+    }
+    time("`X-RateLimit-*` headers", builder(rule()).headers(Headers::XRateLimit), request);
+    time("`expose_verdict`", builder(rule()).expose_verdict(true), request);
+
+    heading(
+        "In flight, no headers",
+        &["Keys", "tower-quota", "ConcurrencyLimitLayer, no keys", "Ratio", "Must"],
+    );
+    for keys in [1, KEYS] {
+        let slots = builder(Rule::named("default").in_flight(100)).headers(Headers::None);
+        let runners = [
+            expecting(200, ours(slots), request),
+            expecting(200, ConcurrencyLimitLayer::new(100).layer(Bare), request),
+        ];
+        let [own, tower] = added(keys, expecting(200, Bare, request), runners);
+        row!(keys, ns(own), ns(tower), times(own / tower), at_most(own / tower, 1.5));
+    }
+}
+
+fn inputs() {
+    heading("Inputs, with headers, 10,000 keys", &COLUMNS);
+    let keys = |length: usize| (0..KEYS).map(|client| format!("{client:k>length$}")).collect();
+    let by_header = || builder(rule().key(extract::header("x-api-key")));
+    time("header key, 32 bytes", by_header(), requests("/", "x-api-key", keys(32)));
+    time("header key, 1,000 bytes", by_header(), requests("/", "x-api-key", keys(1_000)));
+    let composite = || builder(rule().key([extract::header("x-api-key"), extract::ip()]));
+    time("header and address, 32 bytes", composite(), requests("/", "x-api-key", keys(32)));
+    time("header and address, 1,000 bytes", composite(), requests("/", "x-api-key", keys(1_000)));
+    let cookies = (0..KEYS)
+        .map(|client| format!("theme=dark; _ga=GA1.2.1234567890.1234567890; sid={client:032}"));
+    time(
+        "third cookie",
+        builder(rule().key(extract::cookie("sid"))),
+        requests("/", "cookie", cookies.collect()),
+    );
+    time(
+        "third query value",
+        builder(rule().key(extract::query("key"))),
+        requests("/?page=2&sort=name&key=abcdef", "", vec![]),
+    );
+    let by_param = builder(rule().path("/users/{id}/posts").key(extract::param("id")));
+    time("path capture", by_param, requests("/users/12345/posts", "", vec![]));
+
+    for trusted in [0, 30] {
+        let chain = |client| format!("{}{}", address(client).ip(), ", 10.1.2.3".repeat(trusted));
+        let layer = builder(rule()).trusted_proxies(trusted + 1);
+        let case = format!("`X-Forwarded-For` through {} trusted", trusted + 1);
+        time(&case, layer, requests("/", "x-forwarded-for", (0..KEYS).map(chain).collect()));
+    }
+    let forged = |client| format!("{}{}", "198.51.100.1, ".repeat(500), address(client).ip());
+    let chains = requests("/", "x-forwarded-for", (0..KEYS).map(forged).collect());
+    time("`X-Forwarded-For` behind 500 forged hops", builder(rule()).trusted_proxies(1), chains);
+
+    let api = || builder(rule().path("/api/{*rest}"));
+    time("path of 3 segments", api(), requests("/api/users/42", "", vec![]));
+    time(
+        "path of 200 segments",
+        api(),
+        requests(&format!("/api{}", "/segment".repeat(199)), "", vec![]),
+    );
+    time(
+        "the same, to be normalised",
+        api(),
+        requests(&format!("/api/{}", "/segment".repeat(199)), "", vec![]),
+    );
+    let exempt = (0..100)
+        .fold(builder(rule()), |layer, n| layer.exempt(Match::new().path(format!("/health/{n}"))));
+    time("100 exemptions, none matching", exempt, requests("/api/users/42", "", vec![]));
+}
+
+fn rules() {
+    heading("Rules, with headers, 10,000 keys", &COLUMNS);
+    for count in [3, 30] {
+        let all: Rules = (0..count).map(|n| Rule::new(format!("rule-{n}"), GENEROUS)).collect();
+        time(
+            &format!("{count} rules, all matching"),
+            RateLimitLayer::builder().rules(all),
+            request,
+        );
+    }
+    heading("Rules with paths, one matching", &["Rules", "Adds", "Of one rule's", "Must"]);
+    let requests = requests("/service-0/users/42", "", vec![]);
+    let counts = [1, 100, 1_000, 10_000];
+    let layer = |count| {
+        let all = (0..count).map(|n| {
+            Rule::new(format!("rule-{n}"), GENEROUS).path(format!("/service-{n}/users/{{id}}"))
+        });
+        expecting(200, ours(RateLimitLayer::builder().rules(all.collect())), requests.clone())
+    };
+    let all = added(KEYS, expecting(200, Bare, requests.clone()), counts.map(layer));
+    for (count, own) in counts.into_iter().zip(all) {
+        row!(count, ns(own), times(own / all[0]), at_most(own / all[0], 2.0));
+    }
+}
+
+fn interfaces() {
+    heading("Interfaces, 10,000 keys", &["Interface", "tower-quota", "tower_governor", "Ratio"]);
+    let beside = |case: &str, bare: Runner, runners: [Runner; 2]| {
+        let [own, theirs] = added(KEYS, bare, runners);
+        row!(case, ns(own), ns(theirs), times(theirs / own));
+    };
+    let layer = || RateLimitLayer::new(GENEROUS);
+    let router = || Router::new().route("/", get(|| async {}));
+    let routed = |router: Router| expecting(200, router.with_state::<()>(()), request);
+    let layered =
+        [routed(router().layer(layer())), routed(router().layer(tower_governor!(use_headers())))];
+    beside("axum `Router`, with headers", routed(router()), layered);
+
+    let typed = || {
+        tower::ServiceExt::<Request<Body>>::map_response(Bare, |mut response: Response<Body>| {
+            response
+                .headers_mut()
+                .insert(CONTENT_TYPE, const { HeaderValue::from_static("text/plain") });
+            response
+        })
+    };
+    let runners = [
+        expecting(200, layer().layer(typed()), request),
+        expecting(200, tower_governor!(use_headers()).layer(typed()), request),
+    ];
+    beside(
+        "a response that has a content type, with headers",
+        expecting(200, typed(), request),
+        runners,
+    );
+
+    let proxied = requests(
+        "/",
+        "x-forwarded-for",
+        (0..KEYS).map(|client| address(client).ip().to_string()).collect(),
+    );
+    let smart = tower_governor!(key_extractor(SmartIpKeyExtractor).use_headers());
+    let runners = [
+        expecting(200, ours(builder(rule()).trusted_proxies(1)), proxied.clone()),
+        expecting(200, smart.layer(Bare), proxied.clone()),
+    ];
+    beside("behind a proxy, with headers", expecting(200, Bare, proxied), runners);
+
+    let grpc = |client| {
+        let mut request = Request::new(Body::empty());
+        let peer = tonic::transport::server::TcpConnectInfo {
+            local_addr: None,
+            remote_addr: Some(address(client)),
+        };
+        request.extensions_mut().insert(peer);
+        request.headers_mut().insert("content-type", HeaderValue::from_static("application/grpc"));
+        request
+    };
+    // The race's first pass uses up each client's one request.
+    let refusing = ours(builder(Rule::new("default", Quota::per_hour(1))));
+    let runners = [expecting(200, layer().layer(Bare), grpc), expecting(200, refusing, grpc)];
+    let [allowed, refused] = added(KEYS, expecting(200, Bare, grpc), runners);
+    row!("gRPC, with headers", ns(allowed), "", "");
+    row!("gRPC, refused with `RetryInfo`", ns(refused), "", "");
+
+    let mut bare = service_fn(|client: u32| ready(Ok::<_, Infallible>(client)));
+    let mut keyed =
+        RateLimitLayer::keyed(Limiter::new(GENEROUS), |client: &u32| address(*client)).layer(bare);
+    let limiter = Limiter::new(GENEROUS);
+    let runners = [
+        each(move |client| _ = black_box(call(&mut keyed, client))),
+        each(move |client| assert!(black_box(&at_once(limiter.check(address(client)))).is_ok())),
+    ];
+    let [keyed, limiter] =
+        added(KEYS, each(move |client| _ = black_box(call(&mut bare, client))), runners);
+    row!("`keyed`", ns(keyed), "", "");
+    row!("`Limiter::check`", ns(limiter), "", "");
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn waiters() {
+    heading("Waiters for one lock, served in order", &["Waiters", "Time for each"]);
+    for count in [100, 1_000, 10_000] {
+        let lock = Limiter::builder("lock").in_flight(1).build().unwrap();
+        let (held, start) = (lock.check("key").await, Instant::now());
+        let mut tasks = tokio::task::JoinSet::new();
+        for lock in vec![lock; count] {
+            tasks.spawn(async move { lock.wait("key").await.map(drop).unwrap() });
+        }
+        tasks.spawn(async move { drop(held) });
+        tasks.join_all().await;
+        row!(count, ns(start.elapsed().as_nanos() as f64 / count as f64));
+    }
+}
