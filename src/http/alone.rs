@@ -81,6 +81,7 @@ impl Sole<'_> {
         taken.denial().map_or(Ok(()), |denial| Err(Stop::Denied(denial)))
     }
 
+    #[inline(always)]
     pub(crate) fn refuse(
         self,
         request: &RequestView<'_>,

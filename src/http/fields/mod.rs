@@ -185,9 +185,30 @@ fn add_tightest(headers: &mut HeaderMap, limit: u32, remaining: u32, reset: u64)
 }
 
 /// Rounded up, so that waiting that long is enough.
-#[inline]
+#[inline(always)]
 fn retry_after(wait: u64) -> HeaderValue {
-    number_value(wait.div_ceil(SECOND).max(1))
+    /// Each number of seconds up to an hour, in four digits, so that the usual waits need no allocation.
+    static UP_TO_AN_HOUR: &str = const {
+        const DIGITS: [u8; 4 * 3_601] = {
+            let (mut digits, mut at) = ([0; _], 0);
+            while at < 4 * 3_601 {
+                digits[at] = b'0' + (at / 4 / [1_000, 100, 10, 1][at % 4] % 10) as u8;
+                at += 1;
+            }
+            digits
+        };
+        match str::from_utf8(&DIGITS) {
+            Ok(text) => text,
+            Err(_) => "",
+        }
+    };
+    match wait.div_ceil(SECOND).max(1) {
+        seconds @ ..=3_600 => {
+            let end = 4 * seconds as usize + 4;
+            HeaderValue::from_static(&UP_TO_AN_HOUR[end - 1 - seconds.ilog10() as usize..end])
+        }
+        seconds => number_value(seconds),
+    }
 }
 
 #[inline]
