@@ -128,3 +128,32 @@ fn with_no_fields_a_refusal_keeps_retry_after() {
     let refused = now(send(&layer, get("/")));
     assert_eq!(refused.headers().keys().collect::<Vec<_>>(), ["content-type", "retry-after"]);
 }
+
+#[test]
+fn numbers_of_every_length_are_written_whole() {
+    for seconds in [1, 9, 10, 99, 100, 999, 1_000, 3_599, 3_600, 3_601, 86_400, 31_000_000] {
+        let (layer, _clock) = timed([Rule::new("rule", Quota::new(1, secs(seconds)))]);
+        assert_eq!(code(&layer, get("/")), 200);
+        let refused = now(send(&layer, get("/")));
+        assert_eq!(header(&refused, "retry-after"), Some(&*seconds.to_string()));
+        assert_eq!(states(&refused), [("rule".to_owned(), [0, seconds as i64])]);
+    }
+    for left in [0, 9, 10, 999, 1_000, 1_001, 1_000_000, 20_030_040, u32::MAX - 1] {
+        let (layer, _clock) = timed([Rule::new("rule", Quota::per_second(left + 1))]);
+        assert_eq!(states(&now(send(&layer, get("/"))))[0].1[0], i64::from(left));
+    }
+}
+
+#[test]
+fn more_policies_than_are_kept_for_sharing_each_keep_their_own_text() {
+    for count in 1..200 {
+        let name = "n".repeat(count as usize % 128 + 1);
+        let (layer, _clock) = timed([Rule::new(&name, Quota::per_hour(count)).cost(count)]);
+        for status in [200, 429] {
+            let response = now(send(&layer, get("/")));
+            assert_eq!(response.status(), status);
+            assert_eq!(policies(&response), [(name.clone(), [count.into(), 3_600])]);
+            assert_eq!(states(&response)[0].0, name);
+        }
+    }
+}

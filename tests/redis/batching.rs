@@ -1,11 +1,14 @@
 //! How few calls reach Redis: batches, merging and the mirror.
 
 use futures_util::future::join_all;
-use tower_quota::{Algorithm, Key, Quota, RateLimitLayer, Reason, Rule, extract};
+use tower_quota::{Algorithm, Key, OnStoreError, Quota, RateLimitLayer, Reason, Rule, extract};
 
 use crate::{
     common::*,
-    support::http::{CLIENT, passes},
+    support::{
+        http::{CLIENT, passes},
+        redis::Redis,
+    },
 };
 
 /// The calls of `command` that `work` causes.
@@ -109,4 +112,42 @@ async fn the_mirror_yields_to_a_refund_and_to_a_larger_plan() {
         assert_eq!(admitted(&node, "ann", 2).await, 1, "{algorithm:?}");
         assert_eq!(admitted(&node.with_plan("pro"), "ann", 5).await, 2, "{algorithm:?}");
     }
+}
+
+/// Each mix of algorithms has a script of its own.
+#[tokio::test]
+async fn any_mix_of_algorithms_gives_one_verdict() {
+    let rig = Rig::new();
+    let limited =
+        |algorithm| Rule::new(format!("{algorithm:?}"), Quota::per_minute(2)).algorithm(algorithm);
+    let kinds = [
+        limited(Algorithm::TokenBucket),
+        limited(Algorithm::SlidingWindow),
+        limited(Algorithm::SlidingLog),
+        Rule::named("slots").in_flight(1),
+    ];
+    for mix in 1..16 {
+        let rules = (0..4).filter(|kind| mix >> kind & 1 == 1).map(|kind| kinds[kind].clone());
+        let rules = rules.map(|rule| rule.on_store_error(OnStoreError::Deny)).collect();
+        let layer =
+            RateLimitLayer::builder().rules(rules).store(rig.store()).clock(rig.clock.clone());
+        let only_slots = mix == 8;
+        let passed = passes(&layer.build().unwrap(), &format!("192.0.2.{mix}"), 3).await;
+        assert_eq!(passed, if only_slots { 3 } else { 2 }, "mix {mix:04b}");
+    }
+}
+
+#[tokio::test]
+async fn a_key_in_use_outlives_its_debt_though_most_writes_leave_its_ttl_alone() {
+    let redis = Redis::start();
+    let limiter =
+        strict("api", Quota::per_minute(1).burst(100), &store(&redis.url())).build().unwrap();
+    for used in 1..=100 {
+        let permit = limiter.check("ann").await.unwrap();
+        let ttl: u64 = redis.run(&["TTL", &keys(&redis)[0]]);
+        // The oldest token has been refilling while the test ran.
+        let owed = 60 * u64::from(99 - permit.remaining());
+        assert!((owed..=2 * 60 * used + 2).contains(&ttl), "{ttl} s after {used}");
+    }
+    assert!(redis.calls("set") < 10 && redis.calls("setrange") > 90);
 }

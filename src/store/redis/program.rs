@@ -44,6 +44,7 @@ pub(super) fn program(meters: u8) -> &'static Program {
                 // Writing to a string cannot fail.
                 let _ = match name {
                     "locals" => writeln!(source, "{part}"),
+                    _ if meters.is_power_of_two() => writeln!(source, "do{part}end"),
                     _ => writeln!(source, "if meter == {meter} then{part}end"),
                 };
             }

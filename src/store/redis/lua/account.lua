@@ -15,7 +15,8 @@ if now == 0 then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
 end
-local into_second = now % 1000000
+local this_second = now - now % 1000000
+local into_second = (now - this_second) * 1000
 
 -- The step in hand, and how its algorithm's state is stored.
 local step, wanted, meter, kind, calendar, burst, span, warm_up, block_for, cost, need, patience, first, second
@@ -24,7 +25,8 @@ local tag, layout, size
 local key, value, stamp, blocked, kept, a, b, c, d, e
 --: locals
 
-local values, replies = strings == 1 and call('MGET', unpack(keys)) or {}, { pack('<d', now), nil }
+local values = strings == 1 and call('MGET', unpack(keys)) or {}
+local replies = rows > 1 and { pack('<d', now) }
 local last_seconds, ttl
 local row, index, run, times = 0, 0, 0, 0
 -- All of a group are probed first, and then charged unless one was refused.
@@ -112,8 +114,8 @@ while row < rows do
     if keep then
       -- `kept` is the seconds that the key lives from the start of its stamp's second. Leaving its TTL
       -- alone makes a write much cheaper, so a key that is in use gets up to an hour more than it needs.
-      local seconds = (into_second * 1000 + (blocked > busy and blocked or busy)) / 1e9
-      if kept > 0 then kept = kept - (now - into_second - stamp + stamp % 1000000) / 1000000 end
+      local seconds = (into_second + (blocked > busy and blocked or busy)) / 1e9
+      if kept > 0 then kept = kept - (this_second - stamp + stamp % 1000000) / 1000000 end
       local extend = seconds >= kept
       if extend then
         seconds = seconds - seconds % 1 + 1
@@ -143,7 +145,9 @@ while row < rows do
       reply = pack('<Bdddddd', blocked > 0 and 1 or 0, granted, blocked > wait and blocked or wait, mark, x, y, z)
     end
   end
-  replies[row + 1] = reply or '\2'
+  reply = reply or '\2'
+  if not replies then return pack('<dc0', now, reply) end
+  replies[row + 1] = reply
 
   if probing and row == group_end then
     probing = false
