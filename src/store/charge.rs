@@ -82,6 +82,8 @@ pub struct Answer {
     pub(crate) reading: Reading,
     /// The key's state after the call that this charge went in.
     pub(crate) snapshot: Snapshot,
+    /// Whether a later charge of the same call brings the same state, so the mirror can wait for that.
+    pub(crate) followed: bool,
 }
 
 impl Answer {

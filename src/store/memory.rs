@@ -55,7 +55,7 @@ impl MemoryStore {
         let step = charge.step.with(action);
         table.edit(table.id(&charge.key, charge.shard), &step.pace, |entry, now| {
             let reading = entry.apply(&step, now);
-            Answer { reading, snapshot: entry.state.snapshot(&step.pace, now) }
+            Answer { reading, snapshot: entry.state.snapshot(&step.pace, now), followed: false }
         })
     }
 }

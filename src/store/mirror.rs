@@ -62,9 +62,9 @@ pub(crate) fn screen(table: &Table, id: Id, step: &Step) -> Option<Reading> {
 
 /// Takes in the store's answer to `step`.
 pub(crate) fn record(table: &Table, id: Id, step: &Step, answer: &Answer) {
-    let Answer { reading, snapshot } = answer;
+    let Answer { reading, snapshot, followed } = answer;
     let pace = &step.pace;
-    if pace.kind == Kind::Slots {
+    if *followed || pace.kind == Kind::Slots {
         return;
     }
     table.edit(id, pace, |entry, now| {

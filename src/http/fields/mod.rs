@@ -120,14 +120,16 @@ impl Fields {
         tightest.map_or(Self::None, |shown| Self::of_one(style, clock, shown))
     }
 
-    /// All the headers of a refusal with a problem body. For the usual set, filling in a copy of a map
+    /// All the headers of a refusal with a problem body. For the usual sets, filling in a copy of a map
     /// that has its names is much cheaper than making one.
     #[inline(always)]
     pub(super) fn for_problem(self, wait: Option<u64>) -> HeaderMap {
-        static USUAL: LazyLock<HeaderMap> = LazyLock::new(|| {
-            let names = [CONTENT_TYPE, RETRY_AFTER, ietf::POLICY, ietf::STATE];
-            names.into_iter().map(|name| (name, PROBLEM_JSON)).collect()
-        });
+        fn blank(names: &[HeaderName]) -> HeaderMap {
+            let names = [CONTENT_TYPE, RETRY_AFTER].into_iter().chain(names.iter().cloned());
+            names.map(|name| (name, PROBLEM_JSON)).collect()
+        }
+        static USUAL: LazyLock<HeaderMap> = LazyLock::new(|| blank(&[ietf::POLICY, ietf::STATE]));
+        static BARE: LazyLock<HeaderMap> = LazyLock::new(|| blank(&[]));
         match (self, wait) {
             (Self::Item(item), Some(wait)) => {
                 let mut headers = USUAL.clone();
@@ -138,6 +140,13 @@ impl Fields {
                         ietf::STATE_NAME => *value = item.state(),
                         _ => {}
                     }
+                }
+                headers
+            }
+            (Self::None, Some(wait)) => {
+                let mut headers = BARE.clone();
+                if let Some(value) = headers.get_mut(RETRY_AFTER) {
+                    *value = retry_after(wait);
                 }
                 headers
             }

@@ -67,7 +67,7 @@ pub(super) fn rows<'a>(
             ..Reading::default()
         };
         describe(&mut reading, step, snapshot);
-        rows.push(Some(Row { granted, answer: Answer { reading, snapshot } }));
+        rows.push(Some(Row { granted, answer: Answer { reading, snapshot, followed: false } }));
     }
     reply.is_empty().then_some(rows)
 }
@@ -96,6 +96,7 @@ fn describe(reading: &mut Reading, step: &Step, snapshot: Snapshot) {
 pub(super) fn answer(row: &Option<Row>, step: &Step, turn: u32) -> Result<Answer, StoreError> {
     let Row { granted, mut answer } = row.ok_or(StoreError::ForeignValue)?;
     if merges(step) && turn < granted {
+        answer.followed = turn + 1 < granted;
         let reading = &mut answer.reading;
         if !reading.allowed {
             // The wait and the block belong to those that were refused after it.
