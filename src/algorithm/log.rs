@@ -7,6 +7,11 @@ use super::{
     pace::{MAX_LOG, Pace},
     step::{Snapshot, Ticket},
 };
+use crate::clock::SECOND;
+
+/// A log's time starts this far ahead, which keeps a restored entry above zero. It is the same under every
+/// quota, so that a ticket from before a reset cannot match an entry of another moment.
+const START: u64 = 400 * 86_400 * SECOND;
 
 #[derive(Debug, Default)]
 pub(crate) struct Log {
@@ -30,8 +35,7 @@ impl Log {
 
 impl Meter for Log {
     fn advance(&mut self, pace: &Pace, elapsed: u64, now: u64) {
-        // The offset keeps a restored entry, which is up to a period old, above zero.
-        self.time = if self.period == 0 { now + pace.span } else { self.time + elapsed };
+        self.time = if self.period == 0 { now + START } else { self.time + elapsed };
         let period = self.period.min(pace.span);
         while let Some(&(_, cost)) = self.entries.front().filter(|(at, _)| at + period <= self.time)
         {
@@ -92,12 +96,13 @@ impl Meter for Log {
 
     /// The entries in between are not known, so all but the oldest token count as the newest.
     fn restore(pace: &Pace, [total, oldest, newest]: Snapshot, now: u64) -> Self {
+        let start = now + START - pace.span;
         let rest = u32::try_from(total.saturating_sub(1)).unwrap_or(u32::MAX);
-        let entries: VecDeque<_> = [(now + oldest, total.min(1) as u32), (now + newest, rest)]
+        let entries: VecDeque<_> = [(start + oldest, total.min(1) as u32), (start + newest, rest)]
             .into_iter()
             .filter(|&(_, cost)| cost > 0)
             .collect();
         let total = entries.iter().map(|&(_, cost)| u64::from(cost)).sum();
-        Self { entries, total, time: now + pace.span, period: pace.span }
+        Self { entries, total, time: now + START, period: pace.span }
     }
 }

@@ -213,3 +213,15 @@ async fn the_layer_charges_costs_and_refunds_in_redis() {
     let refusal = send(&layer, request(CLIENT, "/")).await;
     assert_eq!((refusal.status().as_u16(), header(&refusal, "retry-after")), (429, Some("20")));
 }
+
+#[tokio::test]
+async fn the_refund_of_a_log_entry_that_has_just_expired_frees_no_other() {
+    let rig = Rig::new();
+    let node = rig.node(Algorithm::SlidingLog, Quota::per_minute(2));
+    let expired = node.check("ann").await.unwrap();
+    rig.clock.advance(30 * SECOND);
+    node.check("ann").await.unwrap();
+    rig.clock.advance(40 * SECOND);
+    expired.refund();
+    assert_eq!(node.peek("ann").await.remaining(), 1);
+}

@@ -71,7 +71,8 @@ if cost > 0 and (c < 200000 or call('LLEN', key) <= 200000) then
 end
 
 --: refund
-if c > 0 and call('LREM', key, '-1', pack('<dI4', second, cost)) > 0 then
+-- An entry that has just expired may still be in the list, as the place for the state.
+if c > 0 and second >= oldest and call('LREM', key, '-1', pack('<dI4', second, cost)) > 0 then
   c = c - cost
   if c == 0 then
     clear(key)
