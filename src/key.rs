@@ -44,7 +44,7 @@ pub(crate) struct Network {
     /// The address as IPv6, with IPv4 mapped. Whole words are far cheaper to move than an `IpAddr`.
     high: u64,
     low: u64,
-    prefix: u8,
+    prefix: u64,
 }
 
 impl Network {
@@ -74,7 +74,7 @@ impl Network {
     fn v6(bits: u128, prefix: u8) -> Self {
         match bits >> 32 {
             0xffff | 0x0064_ff9b_0000_0000_0000_0000 => Self::v4(bits as u32),
-            _ => Self { high: (bits >> 64) as u64, low: bits as u64, prefix },
+            _ => Self { high: (bits >> 64) as u64, low: bits as u64, prefix: prefix.into() },
         }
     }
 

@@ -5,6 +5,8 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+use crate::clock::{Clock, SECOND};
+
 /// A metric's name and its help text.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
@@ -49,6 +51,21 @@ const SHARES: [Name; 2] = [ADAPTIVE_SHARE, WARMTH];
 
 /// Whether metrics are compiled in, for callers that would have to work to get a value.
 pub(crate) const ENABLED: bool = cfg!(feature = "metrics");
+
+/// The start of something that a histogram times. Without metrics it takes no room and reads no clock.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Moment([u64; ENABLED as usize]);
+
+impl Moment {
+    #[inline]
+    pub(crate) fn now(clock: &Clock) -> Self {
+        Self(std::array::from_fn(|_| clock.now()))
+    }
+
+    pub(crate) fn seconds_ago(self, clock: &Clock) -> f64 {
+        self.0.first().map_or(0, |&then| clock.now().saturating_sub(then)) as f64 / SECOND as f64
+    }
+}
 
 /// One series. It registers on first use, so the recorder may be installed after the layer is built.
 #[derive(Debug, Clone)]

@@ -14,7 +14,7 @@ use futures_util::FutureExt;
 use http::{Request, Response};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tower::{Layer, Service, service_fn};
-use tower_quota::{Algorithm, Headers, Limiter, ManualClock, Quota, RateLimitLayer, Rule};
+use tower_quota::{Algorithm, Headers, Limiter, ManualClock, Quota, RateLimitLayer, Rule, Rules};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -44,6 +44,7 @@ fn memory_is_bounded_and_comes_back() {
     an_allowed_call_without_fields_allocates_nothing();
     a_long_key_costs_no_more_than_a_short_one();
     a_flood_stays_under_the_cap_and_its_memory_returns();
+    the_first_rules_give_their_keys_back_once_they_are_replaced();
 }
 
 /// A thread or a task would show too, since each holds memory.
@@ -65,7 +66,8 @@ fn dropped_layers_leave_nothing() {
 
 fn an_allowed_call_without_fields_allocates_nothing() {
     let rule = || Rule::new("a", Quota::per_hour(1_000_000));
-    for rule in [rule(), rule().path("/api/items"), rule().algorithm(Algorithm::FixedWindow)] {
+    let (window, slots) = (rule().algorithm(Algorithm::FixedWindow), Rule::named("a").in_flight(1));
+    for rule in [rule(), rule().path("/api/items"), window, slots] {
         let builder = RateLimitLayer::builder().rule(rule).headers(Headers::None);
         let layer = builder.clock(ManualClock::new()).build().unwrap();
         assert!(passes(&layer, from(1)));
@@ -107,5 +109,21 @@ fn a_flood_stays_under_the_cap_and_its_memory_returns() {
         }
         let left = bytes_in_use() - before;
         assert!(left < full / 50, "{algorithm:?}: {left} of {full} bytes stay");
+    }
+}
+
+fn the_first_rules_give_their_keys_back_once_they_are_replaced() {
+    for rule in [Rule::new("a", Quota::per_minute(5)), Rule::named("a").in_flight(1)] {
+        let clock = ManualClock::new();
+        let layer = RateLimitLayer::builder().rule(rule).clock(clock.clone()).build().unwrap();
+        let before = bytes_in_use();
+        assert!((0..200_000).all(|client| passes(&layer, from(client))));
+        let full = bytes_in_use() - before;
+        assert!(full <= 48 * 200_000, "{full} bytes");
+
+        clock.advance(Duration::from_secs(3_600));
+        layer.handle().reload(Rules::new()).unwrap();
+        let left = bytes_in_use() - before;
+        assert!(left < full / 50, "{left} of {full} bytes stay");
     }
 }

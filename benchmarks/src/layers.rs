@@ -13,7 +13,8 @@ use http::{Request, Response};
 use tower::{Layer, Service};
 use tower_quota::{Quota, RateLimit, RateLimitLayer, RateLimitLayerBuilder, Rule};
 
-/// At one a second no key refills and is dropped during a run, and with this burst none is refused.
+/// With this burst no key is refused. Of 700,000 keys, some refill between their calls, so that our time
+/// includes dropping and adding them.
 pub const BURST: u32 = 250_000_000;
 pub const GENEROUS: Quota = Quota::per_second(1).burst(BURST);
 

@@ -67,7 +67,18 @@ impl<M: Meter> Account<M> {
     /// used goes on draining at the faster rate until a charge under the new quota passes.
     #[inline(always)]
     pub(crate) fn run(&mut self, step: &Step, now: u64) -> (Reading, bool) {
-        let Step { ref pace, action, cost, need, patience } = *step;
+        self.run_by(step, now, |meter| meter.wait(&step.pace, step.need, now))
+    }
+
+    /// The same, for a caller that has a quicker way to the meter's [`wait`](Meter::wait).
+    #[inline(always)]
+    pub(crate) fn run_by(
+        &mut self,
+        step: &Step,
+        now: u64,
+        wait: impl FnOnce(&M) -> u64,
+    ) -> (Reading, bool) {
+        let Step { ref pace, action, cost, patience, .. } = *step;
         // After time steps back, counting starts again from the new time.
         let mut keep = now < self.stamp;
         let elapsed = now.saturating_sub(self.stamp);
@@ -77,7 +88,7 @@ impl<M: Meter> Account<M> {
 
         let mut reading = Reading { allowed: true, ..Reading::default() };
         if let Action::Take | Action::Probe | Action::Peek = action {
-            let wait = self.meter.wait(pace, need, now);
+            let wait = wait(&self.meter);
             reading.allowed = self.blocked == 0 && wait <= patience;
             if reading.allowed && matches!(action, Action::Take) {
                 reading.ticket = Ticket { at: now, mark: self.meter.spend(pace, cost, wait, now) };

@@ -1,14 +1,10 @@
 //! The token bucket, the leaky bucket and warm-up, all on governor's GCRA.
 //!
-//! A bucket holds its debt: the time until it is full again, which is GCRA's theoretical arrival time
-//! seen from now. So governor's clock always reads zero, and its "nanoseconds" can be finer ticks.
-
-use std::{num::NonZeroU32, time::Duration};
-
-use governor::{RateLimiter, middleware::NoOpMiddleware, nanos::Nanos, state::StateStore};
+//! A bucket holds its debt: the time until it is full again, in ticks that are finer than nanoseconds.
 
 use super::{
     account::Meter,
+    gcra::Gcra,
     pace::{Kind, Pace},
     step::{Snapshot, Ticket},
 };
@@ -113,22 +109,8 @@ impl Meter for Bucket {
 
     #[inline(always)]
     fn wait(&self, pace: &Pace, need: u32, _now: u64) -> u64 {
-        let burst = NonZeroU32::new(Self::burst(pace, self.chill)).unwrap_or(NonZeroU32::MIN);
-        // Governor counts from one token, so "nothing" is one token of a bucket that owes one less.
-        let (need, debt) = match NonZeroU32::new(need) {
-            Some(need) => (need.min(burst), self.debt),
-            None => (NonZeroU32::MIN, self.debt.saturating_sub(self.interval)),
-        };
-        let Some(quota) = governor::Quota::with_period(Duration::from_nanos(self.interval)) else {
-            return 0;
-        };
-        let gcra: RateLimiter<u64, Debt, Zero, NoOpMiddleware<Nanos>> =
-            RateLimiter::new(quota.allow_burst(burst), Debt, Zero);
-        match gcra.check_key_n(&debt, need) {
-            Ok(Ok(())) => 0,
-            Ok(Err(not_until)) => not_until.earliest_possible().as_u64().div_ceil(TICKS_PER_NANO),
-            Err(_) => u64::MAX,
-        }
+        let gcra = Gcra::new(self.interval, Self::burst(pace, self.chill));
+        gcra.map_or(0, |gcra| gcra.wait(self.debt, need))
     }
 
     #[inline(always)]
@@ -189,32 +171,5 @@ impl Meter for Bucket {
             self.owe(granted);
         }
         granted
-    }
-}
-
-/// Governor's view of a bucket. The key is the debt; `spend` adds to it, as it may do so later or
-/// by another amount than was judged.
-struct Debt;
-
-impl StateStore for Debt {
-    type Key = u64;
-
-    #[inline(always)]
-    fn measure_and_replace<T, F, E>(&self, debt: &u64, judge: F) -> Result<T, E>
-    where
-        F: Fn(Option<Nanos>) -> Result<(T, Nanos), E>,
-    {
-        judge(Some(Nanos::from(*debt))).map(|(outcome, _)| outcome)
-    }
-}
-
-struct Zero;
-
-impl governor::clock::Clock for Zero {
-    type Instant = Nanos;
-
-    #[inline(always)]
-    fn now(&self) -> Nanos {
-        Nanos::default()
     }
 }

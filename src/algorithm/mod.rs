@@ -8,6 +8,7 @@ mod account;
 pub(crate) mod adaptive;
 mod breaker;
 mod bucket;
+mod gcra;
 pub(crate) mod lease;
 mod log;
 mod pace;
@@ -19,7 +20,9 @@ mod window;
 pub(crate) use self::{
     account::Account,
     bucket::{Bucket, TICKS_PER_NANO},
+    gcra::Gcra,
     pace::{Kind, Pace},
+    slots::Slots,
     state::State,
     step::{Action, Reading, Snapshot, Step, Ticket},
 };

@@ -9,19 +9,23 @@ use crate::clock::SECOND;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Slots {
-    held: u32,
-    fence: u64,
+    pub held: u32,
+    /// No holder has had a higher fencing number.
+    pub fence: u64,
 }
 
 impl Meter for Slots {
+    #[inline]
     fn advance(&mut self, _pace: &Pace, _elapsed: u64, _now: u64) {}
 
     /// Nobody knows when a slot comes free, so a second stands for it.
+    #[inline]
     fn wait(&self, pace: &Pace, need: u32, _now: u64) -> u64 {
         if self.held.saturating_add(need) <= pace.burst { 0 } else { SECOND }
     }
 
     /// The fencing number follows the clock, so that it still rises after the key is forgotten.
+    #[inline]
     fn spend(&mut self, _pace: &Pace, _cost: u32, _delay: u64, now: u64) -> u64 {
         self.held += 1;
         self.fence = now.max(self.fence + 1);
@@ -32,6 +36,7 @@ impl Meter for Slots {
         self.held = self.held.saturating_sub(1);
     }
 
+    #[inline]
     fn left(&self, pace: &Pace, _now: u64) -> (u32, u64) {
         (pace.burst.saturating_sub(self.held), 0)
     }

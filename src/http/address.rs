@@ -122,9 +122,11 @@ impl Resolver {
         matches!(self.trust, Trust::Nobody)
     }
 
-    /// The client where no proxy is trusted.
     #[inline(always)]
-    pub(super) fn peer(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<Network> {
+    pub(super) fn client(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<Network> {
+        if !self.trusts_nobody() {
+            return self.behind_proxies(headers, extensions);
+        }
         let peer = peer(extensions)?;
         if !headers.is_empty() && !self.warned.load(Relaxed) {
             self.warn_if_proxied(peer, headers);
@@ -132,11 +134,7 @@ impl Resolver {
         Some(Network::of_socket(peer, self.ipv6_prefix))
     }
 
-    pub(super) fn behind_proxies(
-        &self,
-        headers: &HeaderMap,
-        extensions: &Extensions,
-    ) -> Option<Network> {
+    fn behind_proxies(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<Network> {
         let peer = peer(extensions).map(|peer| Network::of_socket(peer, self.ipv6_prefix));
         match &self.trust {
             Trust::Nobody => peer,

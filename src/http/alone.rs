@@ -1,5 +1,6 @@
-//! The short way, for the usual request: one rule matches, with no turn to wait for and nothing to
-//! settle. With no order to keep and nothing to give back, it needs a check only to go to the store.
+//! The short way, for a request that one rule matches, with no turn to wait for and nothing to settle
+//! but a slot. With no order to keep and nothing to give back, it needs a check only to go to the
+//! store.
 
 use bytes::Bytes;
 use http::Response;
@@ -13,12 +14,19 @@ use super::{
 };
 use crate::{
     key::{Form, Key},
-    limiter::{Undecided, attempt::Attempt, verdict::Denial},
+    limiter::{Held, Taken, Undecided, attempt::Attempt, verdict::Denial},
 };
 
 /// A rule that can decide a request by itself.
 #[derive(Clone, Copy)]
-pub(crate) struct Sole<'a>(&'a RuleSet, &'a Active);
+pub(crate) struct Sole<'a>(pub(super) &'a RuleSet, pub(super) &'a Active);
+
+/// What a request gets from its one rule.
+#[derive(Default)]
+pub(crate) struct Gets {
+    pub fields: Fields,
+    pub held: Option<Held>,
+}
 
 /// Why a request does not pass at once.
 pub(crate) enum Stop {
@@ -40,45 +48,47 @@ impl RuleSet {
 }
 
 impl Sole<'_> {
-    /// Charges the request, and fills in its `fields`.
+    /// Charges the request, and fills in what it `gets`.
     #[inline(always)]
-    pub(crate) fn decide(self, request: &RequestView<'_>, fields: &mut Fields) -> Result<(), Stop> {
+    pub(crate) fn decide(self, request: &RequestView<'_>, gets: &mut Gets) -> Result<(), Stop> {
         let selector = &self.1.selector;
         if !selector.applies(request) {
             Ok(())
         } else if selector.is_by_address() {
             // The default key has code of its own, in which it never leaves the registers.
-            let Some(network) = request.network() else {
-                return Err(Stop::Keyless(Keyless::NoAddress));
-            };
-            self.charge(&Key(Form::Address(network)), request, fields)
+            let network = request.network().ok_or(Stop::Keyless(Keyless::NoAddress))?;
+            self.charge(&Key(Form::Address(network)), request, gets)
         } else {
-            self.charge_other_key(request, fields)
+            self.charge_other_key(request, gets)
         }
     }
 
-    fn charge_other_key(self, request: &RequestView<'_>, fields: &mut Fields) -> Result<(), Stop> {
+    fn charge_other_key(self, request: &RequestView<'_>, gets: &mut Gets) -> Result<(), Stop> {
         match self.1.selector.key(request, &[]) {
-            Ok(ref key) => self.charge(key, request, fields),
+            Ok(ref key) => self.charge(key, request, gets),
             Err(keyless) => Err(Stop::Keyless(keyless)),
         }
     }
 
     #[inline(always)]
-    fn charge(self, key: &Key, request: &RequestView<'_>, fields: &mut Fields) -> Result<(), Stop> {
-        let Self(rules, Active { selector, limit, labels, .. }) = self;
+    fn charge(self, key: &Key, request: &RequestView<'_>, gets: &mut Gets) -> Result<(), Stop> {
+        let Active { selector, limit, .. } = self.1;
         let tier = selector.tier(limit, key, request, &[]).map_err(Stop::Keyless)?;
-        let taken = limit.take_alone(key, tier, selector.cost(request)).map_err(Stop::Undecided)?;
-        let (Some(taken), tier) = (taken, tier as usize) else { return Ok(()) };
-        if let Some(labels) = labels.as_ref().filter(|_| rules.headers != Headers::None) {
-            let (refuses, remaining, next) = (taken.reason.is_some(), taken.remaining, taken.next);
-            *fields = Fields::of_one(
-                rules.headers,
-                &rules.clock,
-                Shown { labels, tier, refuses, remaining, next },
-            );
-        }
+        let taken = limit.take_alone(key, tier, selector.cost(request), &mut gets.held);
+        let Some(taken) = taken.map_err(Stop::Undecided)? else { return Ok(()) };
+        gets.fields = self.fields(tier, &taken);
         taken.denial().map_or(Ok(()), |denial| Err(Stop::Denied(denial)))
+    }
+
+    #[inline(always)]
+    pub(super) fn fields(self, tier: u32, taken: &Taken) -> Fields {
+        let Self(RuleSet { headers, clock, .. }, Active { labels, .. }) = self;
+        let (tier, refuses) = (tier as usize, taken.reason.is_some());
+        let Some(labels) = labels.as_ref().filter(|_| *headers != Headers::None) else {
+            return Fields::None;
+        };
+        let shown = Shown { labels, tier, refuses, remaining: taken.remaining, next: taken.next };
+        Fields::of_one(*headers, clock, shown)
     }
 
     #[inline(always)]

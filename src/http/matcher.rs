@@ -61,6 +61,10 @@ impl Methods {
         Ok(Self(Some(methods.iter().cloned().chain(head).collect())))
     }
 
+    pub(super) fn is_all(&self) -> bool {
+        self.0.is_none()
+    }
+
     #[inline]
     pub(super) fn contains(&self, method: &Method) -> bool {
         self.0.as_ref().is_none_or(|methods| methods.contains(method))
@@ -97,6 +101,10 @@ impl Matchers {
             })
         };
         matches.iter().map(compile).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     #[inline]

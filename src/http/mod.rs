@@ -2,7 +2,6 @@
 
 mod address;
 mod alone;
-
 mod count;
 pub mod extract;
 mod fields;
@@ -11,6 +10,7 @@ mod grpc;
 mod matcher;
 mod path;
 mod path_index;
+mod plain;
 mod refusal;
 mod respond;
 mod rule;
@@ -33,9 +33,10 @@ pub use self::{
     view::RequestView,
 };
 pub(crate) use self::{
-    alone::{Sole, Stop},
+    alone::{Gets, Sole, Stop},
     count::{Count, Ending},
     fields::Fields,
+    plain::PlainRules,
     refusal::OnRefusal,
     rule_set::{Pass, RuleSet, Selection},
     rules::{Settings, settings_setters},

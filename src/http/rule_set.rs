@@ -49,7 +49,7 @@ pub(crate) struct RuleSet {
     everywhere: Vec<u32>,
     /// Each pattern of the others, as its rule and its place in that rule.
     by_path: Option<PathIndex<(u32, u32)>>,
-    exempt: Matchers,
+    pub(super) exempt: Matchers,
     priority: Matchers,
     pub(super) resolver: Resolver,
     pub(super) headers: Headers,

@@ -122,6 +122,13 @@ impl Selector {
         matches!(self.key, Source::Ip)
     }
 
+    /// Whether it takes every request at a cost of 1, by address or all as one.
+    pub(super) fn is_plain(&self) -> bool {
+        let takes_all = self.patterns.is_empty() && self.methods.is_all() && self.except.is_empty();
+        let alike = self.plan.is_none() && matches!(self.cost, Cost::Fixed(1));
+        takes_all && alike && matches!(self.key, Source::Ip | Source::Global)
+    }
+
     /// Whether the rule applies to a request whose path it is known to match.
     #[inline]
     pub(super) fn applies(&self, request: &RequestView<'_>) -> bool {

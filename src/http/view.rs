@@ -87,10 +87,10 @@ impl<'a> RequestView<'a> {
     #[inline(always)]
     pub(super) fn network(&self) -> Option<Network> {
         if self.resolver.trusts_nobody() {
-            return self.resolver.peer(self.headers, self.extensions);
+            return self.resolver.client(self.headers, self.extensions);
         }
         if self.client.get().is_none() {
-            self.client.set(self.resolver.behind_proxies(self.headers, self.extensions));
+            self.client.set(self.resolver.client(self.headers, self.extensions));
         }
         self.client.get()
     }

@@ -12,17 +12,26 @@ use futures_util::{
 };
 use http::{Extensions, Request, Response};
 
-use super::{handle::Shared, hold::Hold};
+use super::{
+    handle::Shared,
+    hold::{Hold, Receipts},
+};
 use crate::{
     decision::Verdict,
     http::{AsyncExtractor, Extracted, Fields, Pass, RequestView, RuleSet, Selection},
     limiter::{Check, Checks, attempt::Attempt, verdict},
 };
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Admission {
     pub fields: Fields,
-    pub hold: Option<Box<Hold>>,
+    pub hold: Hold,
+}
+
+impl Default for Admission {
+    fn default() -> Self {
+        Self { fields: Fields::None, hold: Hold::NOTHING }
+    }
 }
 
 /// Reports the verdict, and returns the response if it is a refusal.
@@ -50,7 +59,7 @@ pub(super) fn admit(
     }
     let fields = rules.fields(checks);
     let holds = checks.iter().any(|check| check.needs_settling() || rules.count(check).is_some());
-    Admission { fields, hold: holds.then(|| Hold::new(rules, checks)) }
+    Admission { fields, hold: Hold::Receipts(holds.then(|| Receipts::new(rules, checks))) }
 }
 
 /// The way to the verdict of a request that needs the store, a turn, or async extractors.

@@ -18,6 +18,7 @@ pin_project! {
     pub struct ResponseBody<B> {
         #[pin]
         kind: Kind<B>,
+        hold: Hold,
     }
 }
 
@@ -25,20 +26,20 @@ pin_project! {
     #[project = KindProjection]
     #[derive(Debug)]
     enum Kind<B> {
-        Inner { #[pin] body: B, hold: Option<Box<Hold>> },
+        Inner { #[pin] body: B },
         Ours { bytes: Bytes },
     }
 }
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(super) fn inner(body: B, hold: Option<Box<Hold>>) -> Self {
-        Self { kind: Kind::Inner { body, hold } }
+    pub(super) fn inner(body: B, hold: Hold) -> Self {
+        Self { kind: Kind::Inner { body }, hold }
     }
 
     #[inline]
     pub(super) fn ours(bytes: Bytes) -> Self {
-        Self { kind: Kind::Ours { bytes } }
+        Self { kind: Kind::Ours { bytes }, hold: Hold::NOTHING }
     }
 }
 
@@ -57,8 +58,9 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        let (mut body, hold) = match self.project().kind.project() {
-            KindProjection::Inner { body, hold } => (body, hold),
+        let this = self.project();
+        let (mut body, hold) = match this.kind.project() {
+            KindProjection::Inner { body } => (body, this.hold),
             KindProjection::Ours { bytes } => {
                 return Poll::Ready(
                     (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))),
@@ -71,7 +73,8 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         *hold = held;
         let frame = ready!(polled);
         let more = || matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !body.is_end_stream();
-        if let Some(mut hold) = hold.take_if(|_| !more()) {
+        if !hold.is_nothing() && !more() {
+            let hold = hold.take();
             match &frame {
                 Some(Err(_)) => hold.failed(),
                 Some(Ok(frame)) => hold.ended(frame.trailers_ref()),
@@ -84,7 +87,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     #[inline]
     fn is_end_stream(&self) -> bool {
         match &self.kind {
-            Kind::Inner { body, .. } => body.is_end_stream(),
+            Kind::Inner { body } => body.is_end_stream(),
             Kind::Ours { bytes } => bytes.is_empty(),
         }
     }
@@ -92,7 +95,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     #[inline]
     fn size_hint(&self) -> SizeHint {
         match &self.kind {
-            Kind::Inner { body, .. } => body.size_hint(),
+            Kind::Inner { body } => body.size_hint(),
             Kind::Ours { bytes } => SizeHint::with_exact(bytes.len() as u64),
         }
     }

@@ -17,8 +17,7 @@ use super::{
     hold::Hold,
     waiting::Waiting,
 };
-
-use crate::http::Fields;
+use crate::http::{Fields, Gets};
 
 type WaitingRequest<S, B> = Waiting<S, Request<B>, Deciding>;
 
@@ -51,8 +50,11 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     }
 
     #[inline(always)]
-    pub(super) fn passing(future: S::Future) -> Self {
-        Self { state: State::Passing { future } }
+    pub(super) fn passing(call: impl FnOnce() -> S::Future, Gets { fields, held }: Gets) -> Self {
+        match (&fields, &held) {
+            (Fields::None, None) => Self { state: State::Passing { future: call() } },
+            _ => Self::running(call(), Admission { fields, hold: Hold::of(held) }),
+        }
     }
 
     #[inline]
@@ -77,18 +79,24 @@ where
         loop {
             match state.as_mut().project() {
                 StateProjection::Passing { future } => {
-                    return future
-                        .poll(cx)
-                        .map_ok(|response| response.map(|body| ResponseBody::inner(body, None)));
+                    return future.poll(cx).map_ok(|response| {
+                        response.map(|body| ResponseBody::inner(body, Hold::NOTHING))
+                    });
                 }
                 StateProjection::Running { future, admission } => {
                     // If the service panics, unwinding drops the hold, which then counts a failure.
-                    let hold = admission.hold.take();
-                    let Poll::Ready(result) = future.poll(cx) else {
-                        admission.hold = hold;
-                        return Poll::Pending;
-                    };
-                    return Poll::Ready(respond(result, &mut admission.fields, hold));
+                    let mut hold = admission.hold.take();
+                    // The response is labelled where it lies, since each move of it is slow.
+                    let mut polled = future.poll(cx);
+                    match &mut polled {
+                        Poll::Pending => admission.hold = hold.take(),
+                        Poll::Ready(Err(_)) => hold.take().failed(),
+                        Poll::Ready(Ok(response)) => {
+                            hold.responded(response);
+                            std::mem::take(&mut admission.fields).add_to(response.headers_mut());
+                        }
+                    }
+                    return polled.map_ok(|it| it.map(|body| ResponseBody::inner(body, hold)));
                 }
                 StateProjection::Refused { response } => {
                     return Poll::Ready(Ok(std::mem::take(response).map(ResponseBody::ours)));
@@ -108,26 +116,6 @@ where
                     state.set(next);
                 }
             }
-        }
-    }
-}
-
-#[inline(always)]
-fn respond<B, E>(
-    result: Result<Response<B>, E>,
-    fields: &mut Fields,
-    hold: Option<Box<Hold>>,
-) -> Result<Response<ResponseBody<B>>, E> {
-    match result {
-        Ok(response) => {
-            let hold = hold.and_then(|hold| hold.responded(response.status(), response.headers()));
-            let mut response = response.map(|body| ResponseBody::inner(body, hold));
-            std::mem::take(fields).add_to(response.headers_mut());
-            Ok(response)
-        }
-        Err(error) => {
-            hold.into_iter().for_each(|mut hold| hold.failed());
-            Err(error)
         }
     }
 }

@@ -1,6 +1,12 @@
 //! What a layer's services share, and the handle that changes it.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
@@ -8,7 +14,7 @@ use parking_lot::Mutex;
 use super::registry::Registry;
 use crate::{
     error::Error,
-    http::{OnRefusal, RuleSet, Rules},
+    http::{OnRefusal, PlainRules, RuleSet, Rules},
     limiter::{Limiter, Observer, Offender},
     telemetry::{self, Counter, Gauge},
 };
@@ -18,6 +24,10 @@ const MAX_CAUSE: usize = 1_000;
 
 pub(crate) struct Shared {
     pub(super) rules: ArcSwap<RuleSet>,
+    /// The first rules, if they are plain. They last as long as the layer, so that until a reload a
+    /// request can borrow them with no guard.
+    plain: Option<PlainRules>,
+    reloaded: AtomicBool,
     pub(super) on_refusal: Option<OnRefusal>,
     pub(super) expose_verdict: bool,
     registry: Mutex<Registry>,
@@ -36,8 +46,11 @@ impl Shared {
     ) -> Result<Self, Error> {
         let reloads =
             |outcome: &str| Counter::new(telemetry::RELOADS, &[("outcome", &outcome.into())]);
+        let rules = Arc::new(registry.adopt(rules)?);
         Ok(Self {
-            rules: ArcSwap::from_pointee(registry.adopt(rules)?),
+            plain: PlainRules::of(&rules).filter(|_| !expose_verdict && on_refusal.is_none()),
+            reloaded: false.into(),
+            rules: ArcSwap::new(rules),
             on_refusal,
             expose_verdict,
             observer: registry.context.observer.clone(),
@@ -46,6 +59,17 @@ impl Shared {
             rejected: reloads("rejected"),
             stands_rejected: Gauge::new(telemetry::RELOAD_REJECTED, &[]),
         })
+    }
+
+    /// Whether the user wants a verdict or a refusal, which are made from checks.
+    #[inline(always)]
+    pub(super) fn needs_checks(&self) -> bool {
+        self.expose_verdict || self.on_refusal.is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn plain(&self) -> Option<&PlainRules> {
+        self.plain.as_ref().filter(|_| !self.reloaded.load(Relaxed))
     }
 }
 
@@ -88,6 +112,7 @@ impl Handle {
         let mut registry = shared.registry.lock();
         let count = rules.and_then(|rules| registry.adopt(rules)).map(|set| {
             let count = set.limits().count();
+            shared.reloaded.store(true, Relaxed);
             registry.previous = Some(shared.rules.swap(Arc::new(set)));
             count
         });

@@ -2,35 +2,85 @@
 
 use std::{fmt, sync::Arc};
 
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, Response, StatusCode};
 use smallvec::SmallVec;
 
 use crate::{
     http::{Count, Ending, RuleSet},
-    limiter::{Checks, Receipt},
+    limiter::{Checks, Held, Receipt},
 };
 
 /// Dropping it frees its slots. A charge whose response has not ended by then stays.
-pub(super) struct Hold {
+#[derive(Debug)]
+pub(super) enum Hold {
+    /// One slot, for which it is all the same how the response ends.
+    Slot {
+        _held: Held,
+    },
+    Receipts(Option<Box<Receipts>>),
+}
+
+impl Hold {
+    pub(super) const NOTHING: Self = Self::Receipts(None);
+
+    #[inline(always)]
+    pub(super) fn of(held: Option<Held>) -> Self {
+        held.map_or(Self::NOTHING, |_held| Self::Slot { _held })
+    }
+
+    #[inline(always)]
+    pub(super) fn is_nothing(&self) -> bool {
+        matches!(self, Self::Receipts(None))
+    }
+
+    #[inline(always)]
+    pub(super) fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::NOTHING)
+    }
+
+    /// Settles what the response's head decides. The body has to carry the rest.
+    #[inline(always)]
+    pub(super) fn responded<B>(&mut self, response: &Response<B>) {
+        if let Self::Receipts(all @ Some(_)) = self {
+            *all = all.take().and_then(|all| all.responded(response.status(), response.headers()));
+        }
+    }
+
+    /// The body has ended, perhaps with trailers.
+    pub(super) fn ended(mut self, trailers: Option<&HeaderMap>) {
+        if let Self::Receipts(Some(all)) = &mut self {
+            all.ended(trailers);
+        }
+    }
+
+    /// The service or the body gave an error.
+    pub(super) fn failed(mut self) {
+        if let Self::Receipts(Some(all)) = &mut self {
+            all.failed();
+        }
+    }
+}
+
+pub(super) struct Receipts {
     receipts: SmallVec<[(Receipt, Option<Arc<Count>>); 1]>,
     /// How the response ends, as far as its head says, and whether that is final.
     ending: Option<(Ending, bool)>,
 }
 
-impl Hold {
+impl Receipts {
     pub(super) fn new(rules: &RuleSet, checks: &mut Checks<'_>) -> Box<Self> {
-        let mut hold = Box::new(Self { receipts: SmallVec::new(), ending: None });
+        let mut all = Box::new(Self { receipts: SmallVec::new(), ending: None });
         while let Some(check) = checks.pop() {
             let count = rules.count(&check).cloned();
             if check.needs_settling() || count.is_some() {
-                hold.receipts.push((Receipt::new(check), count));
+                all.receipts.push((Receipt::new(check), count));
             }
         }
-        hold
+        all
     }
 
-    /// Settles what the response's head decides. Returns itself if the body has to carry the rest.
-    pub(super) fn responded(
+    /// Returns itself if the body has to carry the rest.
+    fn responded(
         mut self: Box<Self>,
         status: StatusCode,
         headers: &HeaderMap,
@@ -42,15 +92,13 @@ impl Hold {
         (!is_final || self.receipts.iter().any(|(receipt, _)| receipt.is_slot())).then_some(self)
     }
 
-    /// The body has ended, perhaps with trailers.
-    pub(super) fn ended(&mut self, trailers: Option<&HeaderMap>) {
+    fn ended(&mut self, trailers: Option<&HeaderMap>) {
         if let Some((ending, _)) = self.ending {
             self.settle(trailers.map_or(ending, |trailers| ending.with_trailers(trailers)), true);
         }
     }
 
-    /// The service or the body gave an error.
-    pub(super) fn failed(&mut self) {
+    fn failed(&mut self) {
         self.receipts.iter_mut().for_each(|(receipt, _)| receipt.settle(false, Some(true)));
     }
 
@@ -66,13 +114,13 @@ impl Hold {
     }
 }
 
-impl fmt::Debug for Hold {
+impl fmt::Debug for Receipts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Hold").finish_non_exhaustive()
+        f.debug_struct("Receipts").finish_non_exhaustive()
     }
 }
 
-impl Drop for Hold {
+impl Drop for Receipts {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.failed();

@@ -10,13 +10,13 @@ use tower_service::Service;
 
 use super::{
     Http,
-    admission::{self, Admission, Deciding, Stage},
+    admission::{self, Deciding, Stage},
     body::ResponseBody,
     future::ResponseFuture,
     waiting::Waiting,
 };
 use crate::{
-    http::{AsyncExtractor, Fields, Pass, RuleSet, Selection, Sole, Stop},
+    http::{AsyncExtractor, Gets, Pass, RuleSet, Selection, Sole, Stop},
     limiter::{
         Check, Checks, Undecided,
         attempt::{self, Attempt, Reach},
@@ -48,29 +48,47 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
+        if let Some(plain) = self.limits.0.plain()
+            && let Some((gets, denial)) = plain.decide(&request)
+        {
+            return match denial {
+                Some(denial) => {
+                    ResponseFuture::refused(plain.refuse(&request, denial, gets.fields))
+                }
+                None => ResponseFuture::passing(|| self.inner.call(request), gets),
+            };
+        }
+        self.call_by_rules(request)
+    }
+}
+
+impl<S: Clone> RateLimit<S> {
+    #[inline(never)]
+    fn call_by_rules<B>(&mut self, request: Request<B>) -> ResponseFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
         let shared = &*self.limits.0;
         let rules = shared.rules.load();
-        let (mut room, mut fields) = (Selection::new(), Fields::None);
+        let (mut room, mut gets) = (Selection::new(), Gets::default());
         let view = rules.view(&request);
         let selected = rules.select(&view, &mut room);
         match rules.sole(selected) {
-            Some(sole) if !shared.expose_verdict && shared.on_refusal.is_none() => {
-                match sole.decide(&view, &mut fields) {
-                    Ok(()) => {}
-                    Err(Stop::Denied(denial)) => {
-                        return ResponseFuture::refused(sole.refuse(&view, denial, fields));
-                    }
-                    Err(Stop::Keyless(keyless)) => {
-                        if let Some(response) = sole.reject(&view, keyless) {
-                            return ResponseFuture::refused(response);
-                        }
-                    }
-                    Err(Stop::Undecided(undecided)) => {
-                        drop(view);
-                        return self.wait_for_store(&rules, sole, selected[0], undecided, request);
+            Some(sole) if !shared.needs_checks() => match sole.decide(&view, &mut gets) {
+                Ok(()) => {}
+                Err(Stop::Denied(denial)) => {
+                    return ResponseFuture::refused(sole.refuse(&view, denial, gets.fields));
+                }
+                Err(Stop::Keyless(keyless)) => {
+                    if let Some(response) = sole.reject(&view, keyless) {
+                        return ResponseFuture::refused(response);
                     }
                 }
-            }
+                Err(Stop::Undecided(undecided)) => {
+                    drop(view);
+                    return self.wait_for_store(&rules, sole, selected[0], undecided, request);
+                }
+            },
             _ if selected.is_empty() && !shared.expose_verdict => {}
             _ => {
                 drop(view);
@@ -78,16 +96,9 @@ where
             }
         }
         drop(view);
-        match fields {
-            Fields::None => ResponseFuture::passing(self.inner.call(request)),
-            _ => {
-                ResponseFuture::running(self.inner.call(request), Admission { fields, hold: None })
-            }
-        }
+        ResponseFuture::passing(|| self.inner.call(request), gets)
     }
-}
 
-impl<S: Clone> RateLimit<S> {
     #[inline(never)]
     fn wait_for_store<B>(
         &mut self,

@@ -1,20 +1,26 @@
 //! A charge that is a request's whole verdict.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{
+    borrow::{Borrow, Cow},
+    sync::Arc,
+};
 
 use super::{
     attempt::{Attempt, Next},
     check::{Check, Needs},
     limit::{Limit, Rank, Tier},
+    receipt::Held,
     remote::Begun,
-    verdict::Denial,
+    verdict::{self, Denial},
 };
 use crate::{
     algorithm::{Action, Kind, Reading, Step},
     decision::{Outcome, Reason},
     key::Key,
+    store::local::Id,
 };
 
+/// The part of a reading that a response shows.
 pub(crate) struct Taken {
     /// Why it was refused, if it was.
     pub reason: Option<Reason>,
@@ -22,22 +28,22 @@ pub(crate) struct Taken {
     pub remaining: u32,
     /// Nanoseconds until there is more.
     pub next: u64,
+    /// Whether it took an in-flight slot.
+    holds: bool,
+    burst: u32,
 }
 
 impl Taken {
     #[inline(always)]
-    fn of(reading: &Reading) -> Self {
-        let reason = if reading.blocked { Reason::Blocked } else { Reason::Exhausted };
-        let reason = (!reading.allowed).then_some(reason);
-        Self { reason, wait: reading.wait, remaining: reading.remaining, next: reading.next }
+    fn of(Step { pace, .. }: &Step, reading: &Reading) -> Self {
+        let Reading { allowed, wait, remaining, next, .. } = *reading;
+        let (reason, holds) = (verdict::reason(pace.kind, reading), pace.kind == Kind::Slots);
+        Self { reason, wait, remaining, next, holds: holds && allowed, burst: pace.burst }
     }
 
     #[inline(always)]
     pub(crate) fn denial(&self) -> Option<Denial> {
-        self.reason.map(|reason| Denial {
-            reason,
-            wait: (reason != Reason::Impossible).then_some(self.wait),
-        })
+        self.reason.map(|reason| Denial::new(reason, self.wait))
     }
 }
 
@@ -70,46 +76,83 @@ impl Undecided {
 }
 
 impl Limit {
-    /// Whether a charge needs no turn, and leaves nothing to settle.
+    /// Whether a charge needs no turn, and leaves nothing to settle but a slot in memory.
     pub(crate) fn decides_alone(&self) -> bool {
-        let plain = |Tier { pace, patience, reserve, .. }: &Tier| {
-            !matches!(pace.kind, Kind::Slots | Kind::Breaker)
-                && (*patience, *reserve, pace.warm_up) == (0, 0, 0)
+        let simple = |Tier { pace, patience, reserve, .. }: &Tier| match pace.kind {
+            Kind::Breaker => false,
+            Kind::Slots if self.remote.is_some() => false,
+            _ => (*patience, *reserve, pace.warm_up) == (0, 0, 0),
         };
-        self.rank != Rank::Shadow && !self.adaptive && self.tiers().iter().all(plain)
+        self.rank != Rank::Shadow && !self.adaptive && self.tiers().iter().all(simple)
+    }
+
+    /// Whether it decides alone, in memory, and on one plain pace.
+    pub(crate) fn is_plain(&self) -> bool {
+        let plain = matches!(self.tiers(), [Tier { plain: Some(_), unlimited: false, .. }]);
+        plain && self.remote.is_none() && self.decides_alone()
     }
 
     /// Charges and reports, for a limit that [decides alone](Self::decides_alone). `None` if the tier is
     /// unlimited.
     #[inline(always)]
     pub(crate) fn take_alone(
-        &self,
+        self: &Arc<Self>,
         key: &Key,
         tier: u32,
         cost: u32,
+        held: &mut Option<Held>,
     ) -> Result<Option<Taken>, Undecided> {
-        let Some(Tier { pace, unlimited: false, .. }) = self.tiers().get(tier as usize) else {
+        let Some(Tier { pace, plain, unlimited: false, .. }) = self.tiers().get(tier as usize)
+        else {
             return Ok(None);
         };
-        let id = self.table.id(key, None);
+        let (id, step) = (self.table.id(key, None), || Step::new(*pace, Action::Take, cost));
         let taken = match &self.remote {
-            _ if !pace.can_hold(cost) => {
-                Taken { reason: Some(Reason::Impossible), wait: 0, remaining: 0, next: 0 }
-            }
-            None => self.table.take(id, pace, cost, Taken::of),
-            Some(remote) => match remote.begin(
-                &self.table,
-                key,
-                id,
-                &Step::new(*pace, Action::Take, cost),
-                Taken::of,
-            ) {
+            _ if !pace.can_hold(cost) => Taken {
+                reason: Some(Reason::Impossible),
+                ..Taken::of(&step(), &Reading::default())
+            },
+            None => plain
+                .as_ref()
+                .and_then(|plain| self.table.take_packed(id, plain, cost, Taken::of))
+                .unwrap_or_else(|| Taken::of(&step(), &self.table.apply(id, &step()))),
+            Some(remote) => match remote.begin(&self.table, key, id, &step(), Taken::of) {
                 Ok(taken) => taken,
                 Err(begun) => return Err(Undecided { key: key.clone(), tier, cost, begun }),
             },
         };
-        let outcome = taken.reason.map_or(Outcome::Allowed, Outcome::Refused);
-        self.reporter.decided(key, id, outcome, cost, taken.remaining, pace.burst);
+        *held = self.conclude(|| key, id, cost, &taken);
         Ok(Some(taken))
+    }
+
+    /// The same for one request, on a limit that [is plain](Self::is_plain). `None`, with nothing done,
+    /// if the key is new or not packed.
+    #[inline(always)]
+    pub(crate) fn take_plain(
+        self: &Arc<Self>,
+        key: impl Fn() -> Key,
+    ) -> Option<(Taken, Option<Held>)> {
+        let id = self.table.id(&key(), None);
+        let plain = self.tiers().first()?.plain.as_ref()?;
+        let taken = self.table.take_packed(id, plain, 1, Taken::of)?;
+        let held = self.conclude(key, id, 1, &taken);
+        Some((taken, held))
+    }
+
+    #[inline(always)]
+    fn conclude<K: Borrow<Key>>(
+        self: &Arc<Self>,
+        key: impl Fn() -> K,
+        id: Id,
+        cost: u32,
+        taken: &Taken,
+    ) -> Option<Held> {
+        // The slot has its guard before the user's hook can panic.
+        let held = taken.holds.then(|| Held::new(self, id));
+        let outcome = taken.reason.map_or(Outcome::Allowed, Outcome::Refused);
+        if self.reporter.wants(outcome) {
+            self.reporter.decided(key().borrow(), id, outcome, cost, taken.remaining, taken.burst);
+        }
+        held
     }
 }

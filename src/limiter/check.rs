@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 use super::{
     limit::{Limit, Tier},
     remote::Walk,
+    verdict,
 };
 use crate::{
     algorithm::{Action, Kind, Reading, Step},
@@ -167,22 +168,13 @@ impl<'a> Check<'a> {
     #[inline]
     pub(super) fn decide(&mut self, reading: Reading, paid: Paid) {
         self.reading = reading;
-        self.stage = if reading.allowed {
-            Stage::Passed(paid)
-        } else {
-            Stage::Refused(self.reason(&reading))
+        self.stage = match verdict::reason(self.step.pace.kind, &reading) {
+            None => Stage::Passed(paid),
+            Some(reason) if self.lowered && reason != Reason::Blocked => {
+                Stage::Refused(Reason::Shed)
+            }
+            Some(reason) => Stage::Refused(reason),
         };
-    }
-
-    #[inline]
-    fn reason(&self, reading: &Reading) -> Reason {
-        match self.step.pace.kind {
-            _ if reading.blocked => Reason::Blocked,
-            _ if self.lowered => Reason::Shed,
-            Kind::Slots => Reason::InFlight,
-            Kind::Breaker => Reason::BreakerOpen,
-            _ => Reason::Exhausted,
-        }
     }
 
     /// Takes the charge if that needs no call to the store.
@@ -198,9 +190,17 @@ impl<'a> Check<'a> {
         } else if self.limit.adaptive {
             self.take_adaptively();
         } else {
-            self.decide(self.limit.table.apply(self.id, &self.step), Paid::Node);
+            self.decide(self.take_from_table(), Paid::Node);
         }
         Needs::Nothing
+    }
+
+    fn take_from_table(&self) -> Reading {
+        let (table, Step { cost, need, patience, .. }) = (&self.limit.table, self.step);
+        let plain = self.tier().1.plain.as_ref().filter(|_| cost == need && patience == 0);
+        plain
+            .and_then(|plain| table.take_packed(self.id, plain, cost, |_, reading| *reading))
+            .unwrap_or_else(|| table.apply(self.id, &self.step))
     }
 
     fn take_adaptively(&mut self) {

@@ -19,7 +19,7 @@ use crate::{
     quota::Quota,
     store::{
         Space, Store,
-        local::{MAX_KEYS, Table},
+        local::{MAX_KEYS, Plain, Table},
     },
 };
 
@@ -64,10 +64,11 @@ impl Standing {
 }
 
 /// One of the quotas that a limit can apply: its own, a plan's or an override's.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 pub(crate) struct Tier {
     pub quota: Option<Quota>,
     pub pace: Pace,
+    pub(super) plain: Option<Plain>,
     /// What is kept back for priority requests.
     pub(super) reserve: u32,
     pub(super) patience: u64,
@@ -204,6 +205,7 @@ impl Tier {
         Self {
             quota,
             pace,
+            plain: Plain::of(&pace),
             reserve,
             patience,
             unlimited: quota.is_some_and(|quota| quota.is_unlimited()),

@@ -22,13 +22,13 @@ pub(crate) mod verdict;
 mod watchdog;
 
 pub(crate) use self::{
-    alone::Undecided,
+    alone::{Taken, Undecided},
     builder::{Surroundings, surroundings_setters},
     check::{Check, Checks},
     gate::LoadSignal,
     limit::{Context, Limit, Standing},
     observer::{Hook, Observer},
-    receipt::Receipt,
+    receipt::{Held, Receipt},
     spec::{Keying, Spec, spec_setters},
 };
 pub use self::{

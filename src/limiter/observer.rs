@@ -14,7 +14,7 @@ use crate::{
     decision::{Event, Outcome},
     key::Key,
     store::local::Id,
-    telemetry::{self, Counter, Gauge, Histogram},
+    telemetry::{self, Counter, Gauge, Histogram, Moment},
 };
 
 #[derive(Clone)]
@@ -97,7 +97,13 @@ impl Reporter {
         series
     }
 
+    /// Whether anyone is to hear of such a decision.
     #[inline(always)]
+    pub(super) fn wants(&self, outcome: Outcome) -> bool {
+        telemetry::ENABLED || self.observer.hook.is_some() || outcome != Outcome::Allowed
+    }
+
+    #[inline]
     pub(super) fn decided(
         &self,
         key: &Key,
@@ -107,13 +113,6 @@ impl Reporter {
         remaining: u32,
         burst: u32,
     ) {
-        if telemetry::ENABLED || self.observer.hook.is_some() || outcome != Outcome::Allowed {
-            self.tell(key, id, outcome, cost, remaining, burst);
-        }
-    }
-
-    #[inline]
-    fn tell(&self, key: &Key, id: Id, outcome: Outcome, cost: u32, remaining: u32, burst: u32) {
         self.measure(|series| {
             series.decisions[outcome.index()].count(1);
             // Every request that passes a burst of 1 leaves nothing, which says nothing of the demand.
@@ -167,16 +166,16 @@ impl Reporter {
 
     /// Returns the time to give to [`slot_freed`](Self::slot_freed).
     #[inline]
-    pub(super) fn slot_taken(&self) -> u64 {
+    pub(super) fn slot_taken(&self) -> Moment {
         self.measure(|series| series.in_flight.shift(1.0));
-        if telemetry::ENABLED { self.clock.now() } else { 0 }
+        Moment::now(&self.clock)
     }
 
     #[inline]
-    pub(super) fn slot_freed(&self, since: u64) {
+    pub(super) fn slot_freed(&self, since: Moment) {
         self.measure(|series| {
             series.in_flight.shift(-1.0);
-            series.slot_held.record(self.clock.now().saturating_sub(since) as f64 / SECOND as f64);
+            series.slot_held.record(since.seconds_ago(&self.clock));
         });
     }
 

@@ -1,12 +1,20 @@
 //! A charge that has passed and is still to be settled.
 
+use std::sync::Arc;
+
 use super::{
     check::{Check, Checks, Paid, Stage},
     gate::Start,
+    limit::Limit,
     verdict,
     watchdog::Watchdog,
 };
-use crate::{algorithm::Kind, decision::Refusal};
+use crate::{
+    algorithm::{Action, Kind, Step, Ticket},
+    decision::Refusal,
+    store::local::Id,
+    telemetry::Moment,
+};
 
 /// Dropping it settles it as abandoned: a slot is freed, and a charge stays.
 #[derive(Debug)]
@@ -14,7 +22,7 @@ pub(crate) struct Receipt {
     pub(super) check: Check<'static>,
     pub(super) watchdog: Option<Watchdog>,
     /// When its slot was taken, while it holds one.
-    slot_since: Option<u64>,
+    slot_since: Option<Moment>,
     /// Set while an adaptive limit times it.
     start: Option<Start>,
 }
@@ -66,5 +74,32 @@ impl Drop for Receipt {
     #[inline]
     fn drop(&mut self) {
         self.settle(false, std::thread::panicking().then_some(true));
+    }
+}
+
+/// The receipt of an in-flight slot in memory that was taken with no check. Dropping it frees the slot.
+#[derive(Debug)]
+pub(crate) struct Held {
+    limit: Arc<Limit>,
+    id: Id,
+    since: Moment,
+}
+
+impl Held {
+    #[inline(always)]
+    pub(super) fn new(limit: &Arc<Limit>, id: Id) -> Self {
+        Self { since: limit.reporter.slot_taken(), limit: limit.clone(), id }
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let (limit, id) = (&*self.limit, self.id);
+        limit.reporter.slot_freed(self.since);
+        if !limit.table.free_packed(id) {
+            let refund = Action::Refund(Ticket::default());
+            limit.table.apply(id, &Step::new(limit.tiers()[0].pace, refund, 1));
+        }
+        limit.standing.lines.wake(id);
     }
 }

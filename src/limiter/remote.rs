@@ -63,15 +63,17 @@ impl Remote {
         key: &Key,
         id: Id,
         step: &Step,
-        pick: impl Fn(&Reading) -> R,
+        pick: impl Fn(&Step, &Reading) -> R,
     ) -> Result<R, Begun> {
         match &self.prefetcher {
             Some(prefetcher) => match prefetcher.spend(key, id, step, 0) {
-                Leased::Decided(ref reading) => Ok(pick(reading)),
+                Leased::Decided(ref reading) => Ok(pick(step, reading)),
                 leased => Err(Begun::Leased(leased)),
             },
             None if self.shards > 1 => Err(Begun::Screened(false)),
-            None => mirror::screen(table, id, step).as_ref().map(pick).ok_or(Begun::Screened(true)),
+            None => mirror::screen(table, id, step)
+                .map(|ref reading| pick(step, reading))
+                .ok_or(Begun::Screened(true)),
         }
     }
 

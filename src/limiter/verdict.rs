@@ -7,7 +7,7 @@ use super::{
     limit::Tier,
 };
 use crate::{
-    algorithm::Kind,
+    algorithm::{Kind, Reading},
     decision::{Decision, Outcome, Reason, Refusal, Verdict},
 };
 
@@ -18,7 +18,23 @@ pub(crate) struct Denial {
     pub wait: Option<u64>,
 }
 
+/// Why a limit of this kind gave `reading`, if that is a refusal.
+#[inline(always)]
+pub(super) fn reason(kind: Kind, reading: &Reading) -> Option<Reason> {
+    (!reading.allowed).then_some(match kind {
+        _ if reading.blocked => Reason::Blocked,
+        Kind::Slots => Reason::InFlight,
+        Kind::Breaker => Reason::BreakerOpen,
+        _ => Reason::Exhausted,
+    })
+}
+
 impl Denial {
+    #[inline(always)]
+    pub(super) fn new(reason: Reason, wait: u64) -> Self {
+        Self { reason, wait: (reason != Reason::Impossible).then_some(wait) }
+    }
+
     /// A reason that can never pass outranks the client's others, and those the service's own.
     fn and(self, other: Self) -> Self {
         let weight =
@@ -42,7 +58,7 @@ pub(crate) fn conclude(checks: &[Check<'_>]) -> Option<Denial> {
             Stage::Passed(_) => Outcome::Allowed,
             Stage::Refused(reason) if check.limit.is_shadow() => Outcome::Shadowed(reason),
             Stage::Refused(reason) => {
-                let denial = Denial { reason, wait: check.retry_after() };
+                let denial = Denial::new(reason, check.reading.wait);
                 all = Some(all.map_or(denial, |all| all.and(denial)));
                 Outcome::Refused(reason)
             }
@@ -89,21 +105,17 @@ impl Check<'_> {
         self.reading.next
     }
 
-    #[inline]
-    fn retry_after(&self) -> Option<u64> {
-        matches!(self.stage, Stage::Refused(reason) if reason != Reason::Impossible)
-            .then_some(self.reading.wait)
-    }
-
     pub(super) fn decision(&self) -> Decision {
+        let reason = if let Stage::Refused(reason) = self.stage { Some(reason) } else { None };
+        let wait = reason.and_then(|reason| Denial::new(reason, self.reading.wait).wait);
         Decision {
             rule: self.rule().clone(),
             key: self.key.clone(),
             quota: self.tier().1.quota,
-            reason: if let Stage::Refused(reason) = self.stage { Some(reason) } else { None },
+            reason,
             remaining: self.remaining(),
             reset: Duration::from_nanos(self.next()),
-            retry_after: self.retry_after().map(Duration::from_nanos),
+            retry_after: wait.map(Duration::from_nanos),
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     rig::{Metrics, SECOND, begun, call, layer, poll, rules},
     support::{
         eventually,
-        http::{header, passes, status},
+        http::{CLIENT, header, passes, status},
     },
 };
 
@@ -143,6 +143,40 @@ async fn held_slots_count_through_a_reload() {
     assert_eq!(status(&layer, "/").await, 429);
     drop(second);
     assert_eq!(status(&layer, "/").await, 200);
+}
+
+#[tokio::test]
+async fn a_request_and_a_limiter_share_the_slots_and_the_line() {
+    let (layer, clock) = layer("in_flight = 1");
+    let limiter = layer.handle().limiter("r").unwrap();
+    let mut fence = 0;
+    // A block gives the key another form in the table, and a long pause has it forgotten.
+    for (blocked, pause) in [(false, 0), (false, 3_600), (true, 0), (false, 3_600), (false, 0)] {
+        clock.advance(pause * SECOND);
+        assert_eq!(passes(&layer, "198.51.100.1", 500).await, 500);
+        let request = begun(&layer, "/hang").await;
+        if blocked {
+            limiter.block(CLIENT, SECOND).await.unwrap();
+            clock.advance(SECOND);
+        }
+        let mut waiter = Box::pin(limiter.wait(CLIENT));
+        assert!(poll(&mut waiter).await.is_none());
+        drop(request);
+        let permit = poll(&mut waiter).await.unwrap().unwrap();
+        assert_eq!(status(&layer, "/").await, 429);
+        assert!(std::mem::replace(&mut fence, permit.fence()) < permit.fence());
+    }
+}
+
+#[tokio::test]
+async fn a_held_slot_outlasts_a_flood_at_the_cap() {
+    let (layer, clock) = layer("in_flight = 1\nmax_keys = 8");
+    let _held = begun(&layer, "/hang").await;
+    for client in 0..1_000 {
+        clock.advance(SECOND / 100);
+        assert_eq!(passes(&layer, &format!("10.0.{}.{}", client / 250, client % 250), 1).await, 1);
+    }
+    assert_eq!(status(&layer, "/").await, 429);
 }
 
 #[tokio::test]

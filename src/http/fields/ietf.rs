@@ -16,19 +16,17 @@ pub(super) const STATE: HeaderName = HeaderName::from_static(STATE_NAME);
 
 const PINNED_POLICIES: usize = 64;
 const PINNED_LENGTH: usize = 64;
-/// Room for both numbers of a state, and their labels.
+/// Room for both numbers of a state and their labels.
 const NUMBERS: usize = 32;
-/// Room for a name of which each byte is escaped, and the numbers.
-const LONGEST_ITEM: usize = 3 * 128 + 2 + NUMBERS;
-const NO_RESET: u64 = u64::MAX;
+const NO_RESET: u32 = u32::MAX;
 
 /// One item of `RateLimit-Policy`.
 #[derive(Debug)]
 pub(super) struct Policy {
     text: HeaderValue,
-    pinned: OnceLock<Option<&'static HeaderValue>>,
+    pinned: OnceLock<Option<&'static Pinned>>,
     /// The length of the quoted name that it starts with.
-    name: u32,
+    name: usize,
     /// Whether there is a time at which more quota comes.
     resets: bool,
 }
@@ -39,7 +37,7 @@ impl Policy {
         // A structured string is ASCII, so other text is percent-encoded.
         let ascii = utf8_percent_encode(rule, CONTROLS).to_string();
         let mut text = format!("\"{}\"", ascii.replace('\\', "\\\\").replace('"', "\\\""));
-        let name = text.len() as u32;
+        let name = text.len();
         // The window is whole seconds, so a period that is not is stretched, and its count with it.
         let _ = match quota.map(|quota| (u128::from(quota.count()), quota.period().as_nanos())) {
             Some((count, period)) => {
@@ -61,97 +59,103 @@ impl Policy {
     /// `next` is the nanoseconds until there is more than `remaining`.
     #[inline(always)]
     pub(super) fn state(&self, remaining: u32, next: u64) -> State {
-        let seconds = if self.resets { next.div_ceil(SECOND) } else { NO_RESET };
-        State { name: self.name, remaining, seconds }
+        let seconds = next.div_ceil(SECOND).min(u64::from(NO_RESET) - 1) as u32;
+        State { remaining, seconds: if self.resets { seconds } else { NO_RESET } }
     }
 
     #[inline(always)]
     pub(super) fn item(&self, state: State) -> Option<Item> {
-        self.pinned.get_or_init(|| pin(&self.text)).map(|policy| Item { policy, state })
+        self.pinned.get_or_init(|| Pinned::of(self)).map(|pinned| Item { pinned, state })
     }
 }
 
-/// A copy of `policy` in a static table, if it is among the first few that are sent.
-/// Responses share it with no count of references, which all threads would otherwise contend for.
-#[cold]
-fn pin(policy: &HeaderValue) -> Option<&'static HeaderValue> {
-    type Pinned = (SmallVec<[u8; PINNED_LENGTH]>, OnceLock<HeaderValue>);
-    static PINNED: [OnceLock<Pinned>; PINNED_POLICIES] =
-        [const { OnceLock::new() }; PINNED_POLICIES];
-    let text = Some(policy.as_bytes()).filter(|text| text.len() <= PINNED_LENGTH)?;
-    let mut places =
-        PINNED.iter().map(|place| place.get_or_init(|| (text.into(), OnceLock::new())));
-    let (text, value) = places.find(|(pinned, _)| **pinned == *text)?;
-    let text = str::from_utf8(text).ok()?;
-    Some(value.get_or_init(|| HeaderValue::from_static(text)))
+/// A copy of a policy in a static table. Responses share it with no count of references, which all
+/// threads would otherwise contend for.
+#[derive(Debug)]
+struct Pinned {
+    policy: HeaderValue,
+    /// The policy's text and room after it. A state is written over it from the end of the name.
+    text: &'static [u8; PINNED_LENGTH + NUMBERS],
+    name: u8,
+}
+
+impl Pinned {
+    /// `None` unless the policy is short, and among the first few that are sent.
+    #[cold]
+    fn of(policy: &Policy) -> Option<&'static Self> {
+        type Place = ([u8; PINNED_LENGTH + NUMBERS], OnceLock<Pinned>);
+        static PLACES: [OnceLock<Place>; PINNED_POLICIES] =
+            [const { OnceLock::new() }; PINNED_POLICIES];
+        let (length, mut padded) = (policy.text.len(), [0; _]);
+        padded[..PINNED_LENGTH].get_mut(..length)?.copy_from_slice(policy.text.as_bytes());
+        let mut places = PLACES.iter().map(|place| place.get_or_init(|| (padded, OnceLock::new())));
+        let (text, pinned) = places.find(|(text, _)| *text == padded)?;
+        let (name, policy) = (policy.name as u8, str::from_utf8(&text[..length]).ok()?);
+        Some(pinned.get_or_init(|| Self { policy: HeaderValue::from_static(policy), text, name }))
+    }
 }
 
 /// One item of the `RateLimit` field, but for its name, which its policy starts with.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct State {
-    /// The length of that name.
-    name: u32,
     remaining: u32,
-    seconds: u64,
+    seconds: u32,
 }
 
 impl State {
-    /// Writes the item at the end of `text`, from the right, as digits come.
+    /// Writes it into `text` from `at`, where `NUMBERS` bytes must be left, and returns where it ends.
     #[inline(always)]
-    fn write<'a>(self, policy: &HeaderValue, text: &'a mut [u8]) -> &'a [u8] {
-        let name = &policy.as_bytes()[..self.name as usize];
-        let mut start = text.len();
-        if self.seconds != NO_RESET {
-            start = put_digits(text, start, self.seconds) - 3;
-            text[start..start + 3].copy_from_slice(b";t=");
-        }
-        let end = put_digits(text, start, self.remaining.into()) - 3;
-        text[end..end + 3].copy_from_slice(b";r=");
-        text[end - name.len()..end].copy_from_slice(name);
-        &text[end - name.len()..]
+    fn write(self, text: &mut [u8], at: usize) -> usize {
+        let at = put(text, at, b";r=", self.remaining);
+        if self.seconds == NO_RESET { at } else { put(text, at, b";t=", self.seconds) }
     }
 }
 
-/// Writes `number` so that it ends at `end`, and returns where it starts.
 #[inline(always)]
-fn put_digits(text: &mut [u8], mut end: usize, mut number: u64) -> usize {
-    // Three digits at a time, since each division has to wait for the one before it.
-    while number >= 1_000 {
-        let three = (number % 1_000) as u16;
-        (end, number) = (end - 3, number / 1_000);
-        text[end..end + 3].copy_from_slice(
-            &[three / 100, three / 10 % 10, three % 10].map(|digit| b'0' + digit as u8),
-        );
+fn put(text: &mut [u8], at: usize, label: &[u8; 3], number: u32) -> usize {
+    text[at..at + 3].copy_from_slice(label);
+    if number < 10 {
+        text[at + 3] = b'0' + number as u8;
+        return at + 4;
     }
-    loop {
-        end -= 1;
-        text[end] = b'0' + (number % 10) as u8;
-        number /= 10;
-        if number == 0 {
-            return end;
-        }
-    }
+    let mut digits = itoa::Buffer::new();
+    let digits = digits.format(number).as_bytes();
+    text[at + 3..][..digits.len()].copy_from_slice(digits);
+    at + 3 + digits.len()
 }
 
 /// One rule's two fields. The state's text is written only when it is added, which spares moving it.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Item {
-    pub(super) policy: &'static HeaderValue,
+    pinned: &'static Pinned,
     state: State,
 }
 
 impl Item {
     #[inline(always)]
+    pub(super) fn policy(self) -> HeaderValue {
+        self.pinned.policy.clone()
+    }
+
+    #[inline(always)]
     pub(super) fn state(self) -> HeaderValue {
-        value(self.state.write(self.policy, &mut [0; PINNED_LENGTH + NUMBERS]))
+        self.state_after(|| {})
+    }
+
+    /// Text that has only just been written is slow to read, so `meanwhile` runs between the two.
+    #[inline(always)]
+    fn state_after(self, meanwhile: impl FnOnce()) -> HeaderValue {
+        let mut text = *self.pinned.text;
+        let end = self.state.write(&mut text, usize::from(self.pinned.name) % PINNED_LENGTH);
+        meanwhile();
+        value(&text[..end])
     }
 
     #[inline(always)]
     pub(super) fn add_to(self, headers: &mut HeaderMap) {
-        let text = &mut [0; PINNED_LENGTH + NUMBERS];
-        let state = self.state.write(self.policy, text);
-        add_items(headers, || POLICY, self.policy.clone());
-        add_items(headers, || STATE, value(state));
+        let policy = self.policy();
+        let state = self.state_after(|| add_items(headers, || POLICY, policy));
+        add_items(headers, || STATE, state);
     }
 }
 
@@ -163,10 +167,13 @@ impl Lists {
     #[inline(never)]
     pub(super) fn new<'a>(items: impl Iterator<Item = (&'a Policy, State)>) -> Box<Self> {
         let (mut policies, mut states) = (List::default(), List::default());
-        let text = &mut [0; LONGEST_ITEM];
         for (policy, state) in items {
             policies.push(policy.text.as_bytes());
-            states.push(state.write(&policy.text, text));
+            states.push(&policy.text.as_bytes()[..policy.name]);
+            let at = states.0.len();
+            states.0.extend_from_slice(&[0; NUMBERS]);
+            let end = state.write(&mut states.0, at);
+            states.0.truncate(end);
         }
         Box::new(Self(value(&policies.0), value(&states.0)))
     }

@@ -136,7 +136,7 @@ impl Fields {
                 for (name, value) in &mut headers {
                     match name.as_str() {
                         "retry-after" => *value = retry_after(wait),
-                        ietf::POLICY_NAME => *value = item.policy.clone(),
+                        ietf::POLICY_NAME => *value = item.policy(),
                         ietf::STATE_NAME => *value = item.state(),
                         _ => {}
                     }

@@ -2,7 +2,7 @@
 
 use tokio::sync::oneshot;
 
-use crate::algorithm::{Action, Kind, Reading, State, Step, lease::Lease};
+use crate::algorithm::{Action, Reading, State, Step, lease::Lease};
 
 #[derive(Debug)]
 pub(crate) struct Entry {
@@ -37,10 +37,6 @@ pub(crate) struct Prefetch {
 impl Entry {
     pub(super) fn new(state: State, idle_at: u64, throttled: bool) -> Self {
         Self { state, idle_at, used: 0, throttled, refused: None, prefetch: None }
-    }
-
-    pub(super) fn fresh(kind: Kind) -> Self {
-        Self::new(State::new(kind), 0, false)
     }
 
     #[inline]

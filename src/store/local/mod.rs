@@ -3,7 +3,9 @@
 //! It is the whole state of a rule on one server, and the mirror of a rule in a shared store.
 
 mod entry;
+mod packing;
 mod shard;
+mod slot;
 
 use std::{
     hash::{BuildHasher, Hash, Hasher},
@@ -13,12 +15,15 @@ use std::{
     },
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
-pub(crate) use self::entry::{Entry, Prefetch, Refused};
 use self::shard::Shard;
+pub(crate) use self::{
+    entry::{Entry, Prefetch, Refused},
+    packing::Plain,
+};
 use crate::{
-    algorithm::{Action, Kind, Pace, Reading, Step},
+    algorithm::{Kind, Pace, Reading, Step},
     clock::{Clock, MILLISECOND, SECOND},
     key::Key,
     telemetry::{self, Counter, Gauge},
@@ -107,43 +112,34 @@ impl Table {
     }
 
     pub(crate) fn apply(&self, id: Id, step: &Step) -> Reading {
-        let Step { pace, action: Action::Take, cost, need, patience: 0 } = step else {
-            return self.apply_to_entry(id, step);
-        };
-        if cost == need {
-            self.take(id, pace, *cost, |reading| *reading)
-        } else {
-            self.apply_to_entry(id, step)
-        }
+        self.edit(id, &step.pace, |entry, now| entry.apply(step, now))
     }
 
-    /// Charges `cost` with no wait, and returns the part of the reading that `pick` takes. Picking before
-    /// the two ways meet lets a packed bucket's reading stay in registers.
+    /// The quick way to [`apply`](Self::apply) a charge with no wait. It returns the part of the reading
+    /// that `pick` takes, so that the rest is never worked out; or `None`, with nothing done, if the key
+    /// cannot be packed on this pace.
     #[inline(always)]
-    pub(crate) fn take<R>(
+    pub(crate) fn take_packed<R>(
         &self,
         id: Id,
-        pace: &Pace,
+        plain: &Plain,
         cost: u32,
-        pick: impl Fn(&Reading) -> R,
-    ) -> R {
-        if pace.kind == Kind::Token
-            && pace.block_for | pace.warm_up == 0
-            && self.packs.load(Relaxed)
-        {
-            let now = self.clock.now();
-            let picked = self.shard(id).lock().take_packed(id, pace, cost, now, &pick);
-            if let Some(picked) = picked {
-                self.tidy(now);
-                return picked;
-            }
+        pick: impl Fn(&Step, &Reading) -> R,
+    ) -> Option<R> {
+        if !self.packs.load(Relaxed) {
+            return None;
         }
-        pick(&self.apply_to_entry(id, &Step::new(*pace, Action::Take, cost)))
+        let now = self.clock.now();
+        let (mut shard, mut grown) = (self.shard(id).lock(), 0);
+        let picked = shard.take_packed((id, plain, cost), now, &mut grown, pick);
+        self.leave(shard, id, grown, now);
+        picked
     }
 
-    #[inline(never)]
-    fn apply_to_entry(&self, id: Id, step: &Step) -> Reading {
-        self.edit(id, &step.pace, |entry, now| entry.apply(step, now))
+    /// The quick way to free an in-flight slot. False, with nothing done, if the key is not packed.
+    #[inline(always)]
+    pub(crate) fn free_packed(&self, id: Id) -> bool {
+        self.shard(id).lock().free_packed(id)
     }
 
     /// Runs `edit` on the key's entry, or on a new one, which is kept if it then owes anything.
@@ -155,19 +151,28 @@ impl Table {
         edit: impl FnOnce(&mut Entry, u64) -> R,
     ) -> R {
         let now = self.now();
-        let (result, grown) = {
-            let mut shard = self.shard(id).lock();
-            let (result, grown) = shard.edit(id, pace, self.packs.load(Relaxed), now, edit);
-            if grown != 0 {
-                self.weight.0.fetch_add(grown as usize, Relaxed);
-            }
-            (result, grown)
-        };
-        if grown > 0 {
+        let mut shard = self.shard(id).lock();
+        let (result, grown) = shard.edit(id, pace, self.packs.load(Relaxed), now, edit);
+        self.leave(shard, id, grown, now);
+        result
+    }
+
+    /// Unlocks a shard that has `grown` by a step on `id`, and does the upkeep that is due.
+    #[inline(always)]
+    fn leave(&self, shard: MutexGuard<'_, Shard>, id: Id, grown: isize, now: u64) {
+        if grown != 0 {
+            self.weight.0.fetch_add(grown as usize, Relaxed);
+        }
+        drop(shard);
+        if grown > 0 && self.is_over_cap() {
             self.make_room(id, now);
         }
         self.tidy(now);
-        result
+    }
+
+    #[inline]
+    fn is_over_cap(&self) -> bool {
+        self.weight.0.load(Relaxed) > self.cap.load(Relaxed)
     }
 
     /// Runs `edit` on the key's entry if it holds more than a plain bucket.
@@ -182,7 +187,12 @@ impl Table {
         for shard in self.shards.get().into_iter().flatten().filter_map(OnceLock::get) {
             self.weight.0.fetch_sub(shard.0.lock().sweep(now, usize::MAX).freed, Relaxed);
         }
-        self.weight.0.load(Relaxed) == 0
+        let weight = self.weight.0.load(Relaxed);
+        self.keys.set(weight as f64);
+        if weight == 0 {
+            self.keys_max.set(0.0);
+        }
+        weight == 0
     }
 
     #[inline]
@@ -218,7 +228,7 @@ impl Table {
         let own = self.shard(spare);
         let turns = std::iter::once(own).chain(others).chain([own; GENTLE_TURNS]);
         for (turn, shard) in turns.enumerate() {
-            if self.weight.0.load(Relaxed) <= self.cap.load(Relaxed) {
+            if !self.is_over_cap() {
                 return;
             }
             if let Some((weight, owed)) = shard.lock().evict(spare, now, turn >= GENTLE_TURNS) {

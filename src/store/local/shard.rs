@@ -1,120 +1,23 @@
 //! One lock's worth of the table.
-//!
-//! A slot is 16 bytes. A plain bucket is packed into it as its arrival time alone; its interval is one
-//! of the shard's few lanes. Any other entry is boxed.
 
 use hashbrown::HashTable;
-use smallvec::SmallVec;
 
 use super::{
     Id,
-    entry::{Entry, throttles},
+    entry::Entry,
+    packing::{Packing, Plain},
+    slot::{Slot, Tag},
 };
-use crate::{
-    algorithm::{Account, Action, Bucket, Kind, Pace, Reading, State, Step, TICKS_PER_NANO},
-    clock::SECOND,
-};
+use crate::algorithm::{Pace, Reading, Step};
 
-/// An entry outlives its use by this long, so that a steady client is not dropped and added each time.
-const GRACE: u64 = SECOND;
-const LANES: usize = 16;
 /// Eviction takes the best of this many keys that were never refused, among at most `SEARCH` buckets.
 const SAMPLE: usize = 8;
 const SEARCH: usize = 512;
 
-#[derive(Debug, Clone, Copy)]
-#[repr(C, packed)]
-struct Tag {
-    low: u32,
-    high: u16,
-    /// The lane, and `THROTTLED`.
-    flags: u8,
-}
-
-const THROTTLED: u8 = 0x80;
-
-impl Tag {
-    fn new(id: Id, flags: u8) -> Self {
-        Self { low: id.0 as u32, high: (id.0 >> 32) as u16, flags }
-    }
-
-    #[inline]
-    fn is(self, id: Id) -> bool {
-        self.low == id.0 as u32 && self.high == (id.0 >> 32) as u16
-    }
-
-    /// Hashbrown reads the lowest bits and the top seven, so the 48 are spread to both ends.
-    #[inline]
-    fn hash(self) -> u64 {
-        u64::from(self.low) | u64::from(self.high) << 48
-    }
-
-    #[inline]
-    fn lane(self) -> usize {
-        (self.flags & !THROTTLED).into()
-    }
-}
-
-#[derive(Debug)]
-enum Slot {
-    Packed(Tag, u64),
-    Boxed(Tag, Box<Entry>),
-}
-
-const _: () = assert!(size_of::<Slot>() <= 16);
-
-impl Slot {
-    #[inline]
-    fn tag(&self) -> Tag {
-        let (Self::Packed(tag, _) | Self::Boxed(tag, _)) = self;
-        *tag
-    }
-
-    fn keep_until(&self) -> u64 {
-        match self {
-            Self::Packed(_, arrival) => arrival.div_ceil(TICKS_PER_NANO),
-            Self::Boxed(_, entry) => entry.keep_until(),
-        }
-    }
-
-    fn has_expired(&self, now: u64) -> bool {
-        self.keep_until().saturating_add(GRACE) <= now
-    }
-
-    fn weight(&self) -> usize {
-        match self {
-            Self::Packed(..) => 1,
-            Self::Boxed(_, entry) => entry.state.weight(),
-        }
-    }
-
-    /// What dropping it would forgive: whether it was refused, then how much it owes.
-    fn debt(&self, now: u64) -> (bool, u64) {
-        let time = self.keep_until().saturating_sub(now);
-        match self {
-            _ if time == 0 => (false, 0),
-            Self::Packed(tag, _) => (tag.flags & THROTTLED != 0, time),
-            Self::Boxed(_, entry) if matches!(entry.state, State::Bucket(_)) => {
-                (entry.throttled, time)
-            }
-            Self::Boxed(_, entry) => (entry.throttled, u64::from(entry.used) + 1),
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy)]
-struct Lane {
-    interval: u64,
-    /// The latest charge in this lane, which stands in for a key's own when its quota changes.
-    charged: u64,
-    /// The latest arrival time in this lane. Past it the lane is free.
-    arrival: u64,
-}
-
 #[derive(Debug)]
 pub(super) struct Shard {
     slots: HashTable<Slot>,
-    lanes: SmallVec<[Lane; 1]>,
+    packing: Packing,
     /// The latest time seen, if time is to be kept from stepping back: threads read it before they lock.
     latest: Option<u64>,
     cursor: usize,
@@ -129,7 +32,7 @@ pub(super) struct Swept {
 impl Shard {
     pub(super) fn new(monotonic: bool) -> Self {
         let latest = monotonic.then_some(0);
-        Self { slots: HashTable::new(), lanes: SmallVec::new(), latest, cursor: 0 }
+        Self { slots: HashTable::new(), packing: Packing::default(), latest, cursor: 0 }
     }
 
     #[inline(always)]
@@ -140,42 +43,40 @@ impl Shard {
         })
     }
 
-    /// The common case of [`edit`](Self::edit), with no entry made: a charge on a plain token bucket.
-    /// `None` if the key is not packed on this pace.
+    /// The common case of [`edit`](Self::edit), with no entry made. `None` if the key is there but not
+    /// packed on this pace. A new key sets `grown` to the weight that the shard gained.
     #[inline(always)]
     pub(super) fn take_packed<R>(
         &mut self,
-        id: Id,
-        pace: &Pace,
-        cost: u32,
+        (id, plain, cost): (Id, &Plain, u32),
         now: u64,
-        pick: impl Fn(&Reading) -> R,
+        grown: &mut isize,
+        pick: impl Fn(&Step, &Reading) -> R,
     ) -> Option<R> {
-        // Spelling out what is plain about the step lets the compiler drop the rest of the account.
-        let step = &Step::new(Pace::new(Kind::Token, pace.burst, pace.span), Action::Take, cost);
         let now = self.time(now);
-        let Slot::Packed(tag, arrival) =
-            self.slots.find_mut(Tag::new(id, 0).hash(), |slot| slot.tag().is(id))?
-        else {
-            return None;
+        let slot = match find(&mut self.slots, id) {
+            Some(slot) => slot,
+            None => {
+                let (slot, freed) =
+                    insert(&mut self.slots, self.packing.empty(id, plain, now)?, now);
+                *grown = 1 - freed as isize;
+                slot
+            }
         };
-        let lane = self.lanes.get_mut(tag.lane()).filter(|lane| lane.interval == step.pace.span)?;
-        let mut account = unpack(*arrival, lane.interval, now);
-        let (reading, keep) = account.run(step, now);
-        if keep {
-            *arrival = lane.pack(&account);
-        } else if throttles(step, &reading) {
-            tag.flags |= THROTTLED;
-        }
-        Some(pick(&reading))
+        self.packing.take(slot, plain, cost, now, pick)
+    }
+
+    /// Frees one of the key's in-flight slots, if their count is packed.
+    #[inline(always)]
+    pub(super) fn free_packed(&mut self, id: Id) -> bool {
+        let Some(Slot::InFlight(_, in_flight)) = find(&mut self.slots, id) else { return false };
+        in_flight.held = in_flight.held.saturating_sub(1);
+        true
     }
 
     #[inline]
     pub(super) fn boxed(&mut self, id: Id) -> Option<&mut Entry> {
-        match self.slots.find_mut(Tag::new(id, 0).hash(), |slot| slot.tag().is(id))? {
-            Slot::Boxed(_, entry) => Some(entry),
-            Slot::Packed(..) => None,
-        }
+        if let Slot::Boxed(_, entry) = find(&mut self.slots, id)? { Some(entry) } else { None }
     }
 
     /// Returns what `edit` did, and the weight that the shard gained.
@@ -189,18 +90,12 @@ impl Shard {
         edit: impl FnOnce(&mut Entry, u64) -> R,
     ) -> (R, isize) {
         let now = self.time(now);
-        let mut found = self.slots.find_mut(Tag::new(id, 0).hash(), |slot| slot.tag().is(id));
+        let mut found = find(&mut self.slots, id);
         let before = found.as_deref().map_or(0, Slot::weight) as isize;
         let mut loose = None;
         let entry = match &mut found {
             Some(Slot::Boxed(_, entry)) => &mut **entry,
-            Some(Slot::Packed(tag, arrival)) => {
-                let lane = self.lanes[tag.lane()];
-                let state = State::Bucket(unpack(*arrival, lane.interval, lane.charged));
-                let idle_at = arrival.div_ceil(TICKS_PER_NANO);
-                loose.insert(Entry::new(state, idle_at, tag.flags & THROTTLED != 0))
-            }
-            None => loose.insert(Entry::fresh(pace.kind)),
+            other => loose.insert(self.packing.unpack(other.as_deref(), pace.kind, now)),
         };
         let result = edit(entry, now);
         let mut grown = entry.state.weight() as isize - before;
@@ -208,35 +103,13 @@ impl Shard {
         if found.is_none() && entry.keep_until() <= now {
             return (result, 0);
         }
-        let packed = if packs { pack(&mut self.lanes, id, &entry, pace, now) } else { None };
-        let slot = packed.unwrap_or_else(|| Slot::Boxed(Tag::new(id, 0), Box::new(entry)));
+        let packed = if packs { self.packing.pack(id, &entry, pace, now) } else { None };
+        let slot = packed.unwrap_or_else(|| Slot::Boxed(Tag::new(id, 0, false), Box::new(entry)));
         match found {
             Some(found) => *found = slot,
-            None => grown -= self.insert(slot, now) as isize,
+            None => grown -= insert(&mut self.slots, slot, now).1 as isize,
         }
         (result, grown)
-    }
-
-    /// Returns the weight that was freed to make room.
-    fn insert(&mut self, slot: Slot, now: u64) -> usize {
-        let mut freed = 0;
-        if self.slots.len() == self.slots.capacity() {
-            // Left to itself, hashbrown would double a table that is only full of tombstones.
-            let live = self.slots.iter().filter(|slot| !slot.has_expired(now)).count();
-            let room = HashTable::with_capacity(live + live / 8 + 1);
-            for slot in std::mem::replace(&mut self.slots, room) {
-                match slot.has_expired(now) {
-                    true => freed += slot.weight(),
-                    false => self.put(slot),
-                }
-            }
-        }
-        self.put(slot);
-        freed
-    }
-
-    fn put(&mut self, slot: Slot) {
-        self.slots.insert_unique(slot.tag().hash(), slot, |slot| slot.tag().hash());
     }
 
     /// Drops what has expired among the next `budget` buckets. A finished pass gives memory back.
@@ -282,50 +155,30 @@ impl Shard {
     }
 }
 
-impl Lane {
-    #[inline(always)]
-    fn pack(&mut self, account: &Account<Bucket>) -> u64 {
-        let arrival = ticks(account.stamp).saturating_add(account.meter.debt);
-        self.charged = self.charged.max(account.stamp);
-        self.arrival = self.arrival.max(arrival);
-        arrival
-    }
+#[inline(always)]
+fn find(slots: &mut HashTable<Slot>, id: Id) -> Option<&mut Slot> {
+    let hash = Tag::new(id, 0, false).hash();
+    // A key lies in or next to its first bucket. Reading that one now makes a big table's two cache
+    // misses overlap, where the search would have the second wait for the first.
+    let first = slots.get_bucket(hash as usize & (slots.num_buckets() - 1));
+    std::hint::black_box(first.map_or(0, |slot| slot.tag().lane()));
+    slots.find_mut(hash, |slot| slot.tag().is(id))
 }
 
-#[inline]
-fn ticks(time: u64) -> u64 {
-    time.saturating_mul(TICKS_PER_NANO)
-}
-
-#[inline]
-fn unpack(arrival: u64, interval: u64, stamp: u64) -> Account<Bucket> {
-    let meter = Bucket { debt: arrival.saturating_sub(ticks(stamp)), interval, chill: 0 };
-    Account { stamp, blocked: 0, meter }
-}
-
-/// The entry as a packed slot, if it is a plain bucket on the pace in force and a lane is to be had.
-fn pack(
-    lanes: &mut SmallVec<[Lane; 1]>,
-    id: Id,
-    entry: &Entry,
-    pace: &Pace,
-    now: u64,
-) -> Option<Slot> {
-    let Entry { state: State::Bucket(account), refused: None, prefetch: None, .. } = entry else {
-        return None;
-    };
-    let interval = account.meter.interval;
-    if account.blocked > 0 || pace.warm_up > 0 || interval != pace.span {
-        return None;
+/// Returns the slot in its place, and the weight that was freed to make room.
+#[inline(never)]
+fn insert(slots: &mut HashTable<Slot>, slot: Slot, now: u64) -> (&mut Slot, usize) {
+    let hash = |slot: &Slot| slot.tag().hash();
+    let mut freed = 0;
+    if slots.len() == slots.capacity() {
+        // Left to itself, hashbrown would double a table that is only full of tombstones.
+        let live = slots.iter().filter(|slot| !slot.has_expired(now)).count();
+        for slot in std::mem::replace(slots, HashTable::with_capacity(live + live / 8 + 1)) {
+            match slot.has_expired(now) {
+                true => freed += slot.weight(),
+                false => _ = slots.insert_unique(hash(&slot), slot, hash),
+            }
+        }
     }
-    let index = lanes.iter().position(|lane| lane.interval == interval);
-    let index = index.or_else(|| lanes.iter().position(|lane| lane.arrival <= ticks(now)));
-    let index = index.or((lanes.len() < LANES).then_some(lanes.len()))?;
-    match lanes.get_mut(index) {
-        Some(lane) if lane.interval == interval => {}
-        Some(lane) => *lane = Lane { interval, charged: now, ..*lane },
-        None => lanes.push(Lane { interval, charged: 0, arrival: 0 }),
-    }
-    let flags = index as u8 | if entry.throttled { THROTTLED } else { 0 };
-    Some(Slot::Packed(Tag::new(id, flags), lanes[index].pack(account)))
+    (slots.insert_unique(hash(&slot), slot, hash).into_mut(), freed)
 }

@@ -1,0 +1,179 @@
+//! Packs the commonest states into their slots, and charges them there.
+//!
+//! What does not fit a slot is kept once for its shard: a bucket's interval in one of a few lanes, and
+//! one fencing number for all in-flight counts.
+
+use smallvec::SmallVec;
+
+use super::{
+    Id,
+    entry::{Entry, throttles},
+    slot::{InFlight, Slot, Tag},
+};
+use crate::algorithm::{
+    Account, Action, Bucket, Gcra, Kind, Pace, Reading, Slots, State, Step, TICKS_PER_NANO,
+};
+
+const LANES: usize = 16;
+
+/// A pace on which a packed state can be charged with no entry made.
+#[derive(Debug)]
+pub(crate) enum Plain {
+    Bucket(Gcra),
+    InFlight(u32),
+}
+
+impl Plain {
+    pub(crate) fn of(pace: &Pace) -> Option<Self> {
+        match pace.kind {
+            _ if pace.block_for > 0 || pace.warm_up > 0 || pace.burst == 0 => None,
+            Kind::Token => Gcra::new(pace.span, pace.burst).map(Self::Bucket),
+            Kind::Slots => Some(Self::InFlight(pace.burst)),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Lane {
+    interval: u64,
+    /// The latest charge in this lane, which stands in for a key's own when its quota changes.
+    charged: u64,
+    /// The latest arrival time in this lane. Past it the lane is free.
+    arrival: u64,
+}
+
+impl Lane {
+    #[inline(always)]
+    fn pack(&mut self, account: &Account<Bucket>) -> u64 {
+        let arrival = ticks(account.stamp).saturating_add(account.meter.debt);
+        self.charged = self.charged.max(account.stamp);
+        self.arrival = self.arrival.max(arrival);
+        arrival
+    }
+
+    #[inline(always)]
+    fn unpack(&self, arrival: u64, stamp: u64) -> Account<Bucket> {
+        let debt = arrival.saturating_sub(ticks(stamp));
+        Account { stamp, blocked: 0, meter: Bucket { debt, interval: self.interval, chill: 0 } }
+    }
+}
+
+#[inline]
+fn ticks(time: u64) -> u64 {
+    time.saturating_mul(TICKS_PER_NANO)
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Packing {
+    lanes: SmallVec<[Lane; 1]>,
+    /// The highest that any key of the shard has had, so that a key's rises even if it was forgotten.
+    fence: u64,
+}
+
+impl Packing {
+    /// Charges `cost` with no wait, and returns what `pick` takes of the step and its reading. `None`,
+    /// with nothing done, if the slot is not packed on this pace.
+    #[inline(always)]
+    pub(super) fn take<R>(
+        &mut self,
+        slot: &mut Slot,
+        plain: &Plain,
+        cost: u32,
+        now: u64,
+        pick: impl Fn(&Step, &Reading) -> R,
+    ) -> Option<R> {
+        match (slot, plain) {
+            (Slot::Bucket(tag, arrival), Plain::Bucket(gcra)) => {
+                let step = &Step::new(gcra.pace(), Action::Take, cost);
+                let lane = self.lanes.get_mut(tag.lane());
+                let lane = lane.filter(|lane| lane.interval == step.pace.span)?;
+                let mut account = lane.unpack(*arrival, now);
+                let (reading, keep) = account.run_by(step, now, |it| gcra.wait(it.debt, cost));
+                if keep {
+                    *arrival = lane.pack(&account);
+                } else if throttles(step, &reading) {
+                    tag.throttle();
+                }
+                Some(pick(step, &reading))
+            }
+            (Slot::InFlight(_, in_flight), &Plain::InFlight(slots)) => {
+                let step = &Step::new(Pace::new(Kind::Slots, slots, 0), Action::Take, 1);
+                let mut account = self.slots(in_flight.held, now);
+                let (reading, _) = account.run(step, now);
+                *in_flight = self.pack_slots(&account.meter, now);
+                Some(pick(step, &reading))
+            }
+            _ => None,
+        }
+    }
+
+    /// The slot of a key that has used nothing, if a lane is to be had for it.
+    #[inline]
+    pub(super) fn empty(&mut self, id: Id, plain: &Plain, now: u64) -> Option<Slot> {
+        Some(match plain {
+            Plain::Bucket(gcra) => {
+                Slot::Bucket(Tag::new(id, self.lane_for(gcra.pace().span, now)?, false), 0)
+            }
+            Plain::InFlight(_) => Slot::InFlight(Tag::new(id, 0, false), InFlight::new(0, now)),
+        })
+    }
+
+    /// The entry that a packed slot stands for, or a new key's.
+    pub(super) fn unpack(&self, slot: Option<&Slot>, kind: Kind, now: u64) -> Entry {
+        let state = match slot {
+            Some(Slot::Bucket(tag, arrival)) => {
+                let lane = &self.lanes[tag.lane()];
+                State::Bucket(lane.unpack(*arrival, lane.charged))
+            }
+            Some(Slot::InFlight(_, in_flight)) => State::Slots(self.slots(in_flight.held, now)),
+            _ if kind == Kind::Slots => State::Slots(self.slots(0, now)),
+            _ => State::new(kind),
+        };
+        let throttled = slot.is_some_and(|slot| slot.tag().is_throttled());
+        Entry::new(state, slot.map_or(0, Slot::keep_until), throttled)
+    }
+
+    /// The entry as a packed slot, if it holds no more than that can.
+    pub(super) fn pack(&mut self, id: Id, entry: &Entry, pace: &Pace, now: u64) -> Option<Slot> {
+        let Entry { state, throttled, refused: None, prefetch: None, .. } = entry else {
+            return None;
+        };
+        match state {
+            State::Bucket(account @ Account { blocked: 0, meter, .. })
+                if pace.warm_up == 0 && meter.interval == pace.span =>
+            {
+                let lane = self.lane_for(meter.interval, now)?;
+                Some(Slot::Bucket(Tag::new(id, lane, *throttled), self.lanes[lane].pack(account)))
+            }
+            State::Slots(Account { blocked: 0, meter, .. }) => {
+                Some(Slot::InFlight(Tag::new(id, 0, false), self.pack_slots(meter, now)))
+            }
+            _ => None,
+        }
+    }
+
+    fn lane_for(&mut self, interval: u64, now: u64) -> Option<usize> {
+        let lanes = &mut self.lanes;
+        let index = lanes.iter().position(|lane| lane.interval == interval);
+        let index = index.or_else(|| lanes.iter().position(|lane| lane.arrival <= ticks(now)));
+        let index = index.or((lanes.len() < LANES).then_some(lanes.len()))?;
+        match lanes.get_mut(index) {
+            Some(lane) if lane.interval == interval => {}
+            Some(lane) => *lane = Lane { interval, charged: now, ..*lane },
+            None => lanes.push(Lane { interval, charged: 0, arrival: 0 }),
+        }
+        Some(index)
+    }
+
+    #[inline(always)]
+    fn slots(&self, held: u32, now: u64) -> Account<Slots> {
+        Account { stamp: now, blocked: 0, meter: Slots { held, fence: self.fence } }
+    }
+
+    #[inline(always)]
+    fn pack_slots(&mut self, slots: &Slots, now: u64) -> InFlight {
+        self.fence = self.fence.max(slots.fence);
+        InFlight::new(slots.held, now)
+    }
+}
