@@ -52,9 +52,10 @@ async fn keys_have_these_names() {
     assert!(shards.iter().any(|&name| sharded == [name]), "{sharded:?}");
 }
 
-fn packed(tag: u16, kept: u32, doubles: &[f64], counts: &[u32]) -> Vec<u8> {
-    let mut doubles: Vec<_> = doubles.iter().flat_map(|number| number.to_le_bytes()).collect();
-    doubles.splice(16..16, kept.to_le_bytes().into_iter().take(3));
+/// A state that was written now, is not blocked, and was given `ttl` seconds.
+fn packed(tag: u16, ttl: u32, fields: &[f64], counts: &[u32]) -> Vec<u8> {
+    let head = [NOW, 0.0, NOW + f64::from(ttl) * 1e6 - 1e4];
+    let doubles = head.iter().chain(fields).flat_map(|number| number.to_le_bytes());
     let counts = counts.iter().flat_map(|count| count.to_le_bytes());
     tag.to_le_bytes().into_iter().chain(doubles).chain(counts).collect()
 }
@@ -71,18 +72,18 @@ async fn values_have_these_bytes() {
     // Six seconds, in sixteenths of a nanosecond.
     let interval = 96e9;
     for bucket in [Algorithm::TokenBucket, Algorithm::LeakyBucket] {
-        let expected = packed(0xB171, 19, &[NOW, 0.0, 3.0 * interval, interval, 0.0], &[]);
+        let expected = packed(0xB171, 19, &[3.0 * interval, interval, 0.0], &[]);
         assert_eq!(string(bucket).await, expected);
     }
     for window in [Algorithm::FixedWindow, Algorithm::SlidingWindow] {
-        let kept = if window == Algorithm::FixedWindow { 61 } else { 121 };
-        let value = packed(0xF171, kept, &[NOW, 0.0, NOW + 60e6, 60e6], &[3, 0]);
+        let ttl = if window == Algorithm::FixedWindow { 61 } else { 121 };
+        let value = packed(0xF171, ttl, &[NOW + 60e6, 60e6], &[3, 0]);
         assert_eq!(string(window).await, [&value[..], &60e6f64.to_le_bytes()].concat());
     }
     let log: Vec<Vec<u8>> =
         rig.redis.run(&["LRANGE", &charged(Algorithm::SlidingLog).await, "0", "-1"]);
     let entry = [&NOW.to_le_bytes()[..], &3u32.to_le_bytes()].concat();
-    assert_eq!(log, [packed(0x1171, 61, &[NOW, 0.0, NOW, 60e6, 3.0, NOW], &[]), entry]);
+    assert_eq!(log, [packed(0x1171, 61, &[NOW, 60e6, 3.0, NOW], &[]), entry]);
 }
 
 #[tokio::test]

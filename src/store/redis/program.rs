@@ -6,7 +6,7 @@ use crate::algorithm::Kind;
 
 const MARKER: &str = "--: ";
 
-/// The first two keep their state in a string.
+/// The first two keep their state in a string, which `account.lua` knows them by.
 const METERS: [&str; 4] = [
     include_str!("lua/bucket.lua"),
     include_str!("lua/window.lua"),

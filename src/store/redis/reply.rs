@@ -1,8 +1,8 @@
 //! A script's reply, taken apart.
 //!
-//! It is Redis's time, then a row for each operation. A row is one byte for a foreign value; or the value
-//! that was stored, if all passed at once; or else a status, the count granted, the wait, the mark and
-//! the snapshot.
+//! It is a row for each operation. A row is one byte for a foreign value; or the value that was stored,
+//! if all passed at once; or else a status, Redis's time, the count granted, the wait, the mark and the
+//! snapshot.
 
 use bytes::Buf;
 
@@ -14,9 +14,8 @@ use crate::{
 const PLAIN: u8 = 0;
 const BLOCKED: u8 = 1;
 const FOREIGN: u8 = 2;
-/// The first byte of every stored value, and the length of what all of them start with.
+/// The first byte of every stored value.
 const STORED: u8 = 0x71;
-const STORED_HEAD: usize = 21;
 
 /// What the script said of one operation.
 #[derive(Debug, Clone, Copy)]
@@ -37,23 +36,21 @@ pub(super) fn rows<'a>(
     mut reply: &[u8],
     operations: impl ExactSizeIterator<Item = (&'a Step, u16)>,
 ) -> Option<Vec<Option<Row>>> {
-    let now = number(&mut reply)?;
     let mut rows = Vec::with_capacity(operations.len());
     for (step, times) in operations {
         let status = reply.try_get_u8().ok()?;
-        let (granted, wait, mark, snapshot) = match status {
+        let (now, granted, wait, mark, snapshot) = match status {
             FOREIGN => {
                 rows.push(None);
                 continue;
             }
             PLAIN | BLOCKED => {
                 let mut next = || number(&mut reply);
-                (next()? as u32, next()?, next()?, [next()?, next()?, next()?])
+                (next()?, next()? as u32, next()?, next()?, [next()?, next()?, next()?])
             }
             STORED => {
-                reply = reply.get(STORED_HEAD - 1..)?;
-                let (mark, snapshot) = stored(&mut reply, step.pace.kind, now)?;
-                (times.into(), 0, mark, snapshot)
+                let (now, mark, snapshot) = stored(&mut reply, step.pace.kind)?;
+                (now, times.into(), 0, mark, snapshot)
             }
             _ => return None,
         };
@@ -76,15 +73,17 @@ fn number(reply: &mut &[u8]) -> Option<u64> {
     reply.try_get_f64_le().ok().map(|number| number as u64)
 }
 
-/// The mark and the snapshot in a stored bucket or window.
-fn stored(value: &mut &[u8], kind: Kind, now: u64) -> Option<(u64, Snapshot)> {
+/// The time, the mark and the snapshot in a stored bucket or window, from its second byte.
+fn stored(value: &mut &[u8], kind: Kind) -> Option<(u64, u64, Snapshot)> {
+    value.try_get_u8().ok()?;
+    let (now, _blocked, _expires) = (number(value)?, number(value)?, number(value)?);
     let (mark, second) = (number(value)?, number(value)?);
     if kind.is_bucket() {
-        return Some((mark, [mark, second, number(value)?]));
+        return Some((now, mark, [mark, second, number(value)?]));
     }
     let (count, last) = (value.try_get_u32_le().ok()?, value.try_get_u32_le().ok()?);
     number(value)?;
-    Some((mark, [count.into(), last.into(), mark.saturating_sub(now).saturating_mul(1_000)]))
+    Some((now, mark, [count.into(), last.into(), mark.saturating_sub(now).saturating_mul(1_000)]))
 }
 
 fn describe(reading: &mut Reading, step: &Step, snapshot: Snapshot) {

@@ -1,9 +1,8 @@
 //! One script call: the checks in it, merged and packed.
 //!
-//! All numbers are little-endian, and `f64` where Lua must do sums with them. `ARGV[1]` is a header (the
-//! time or 0, seconds added to each TTL, the number of operations, whether to `MGET`), then runs of
-//! operations (the first key, how many keys in a row, where their step lies, how many times, the size of
-//! their group), then the steps.
+//! `ARGV[1]` is runs of operations that do the same to keys in a row. A run is its first and last key, how
+//! many times, whether it opens or closes a group, and its step, of which the rarer half may be left out.
+//! All numbers are little-endian, and `f64` where they may be large. `ARGV[2]` is a manual clock's time.
 
 use bytes::BufMut;
 use hashbrown::HashTable;
@@ -18,22 +17,30 @@ use super::{
 };
 use crate::algorithm::{Action, Step};
 
-const HEADER: usize = 13;
-const RUN: usize = 12;
-const STEP: usize = 64;
+/// The most bytes of one run.
+const RUN: usize = 72;
 
 struct Operation {
     key: u16,
     step: u16,
     times: u16,
-    together: u16,
+    role: Role,
+}
+
+/// An operation's part among those that are decided together. The Lua goes by the same numbers.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Alone,
+    First,
+    Last,
+    Between,
 }
 
 impl Operation {
     /// Whether `next` does the same to the next key.
     fn runs_on_to(&self, next: &Self) -> bool {
-        (self.key + 1, self.step, self.times, self.together, 1)
-            == (next.key, next.step, next.times, 1, next.together)
+        (self.key + 1, self.step, self.times, self.role, Role::Alone)
+            == (next.key, next.step, next.times, Role::Alone, next.role)
     }
 }
 
@@ -67,9 +74,14 @@ impl Call {
 
         for (job_index, job) in jobs.iter().enumerate() {
             let mut place = Place { operation: operations.len(), turn: 0 };
-            let together = job.parts.len() as u16;
             for (part, (name, step)) in job.parts.iter().enumerate() {
                 meters |= 1 << meter(step.pace.kind);
+                let role = match (part == 0, part + 1 == job.parts.len()) {
+                    (true, true) => Role::Alone,
+                    (true, false) => Role::First,
+                    (false, true) => Role::Last,
+                    (false, false) => Role::Between,
+                };
                 let recent = steps.iter().rev().take(8).position(|known| known == step);
                 let index = recent.map(|back| steps.len() - 1 - back).unwrap_or_else(|| {
                     steps.push(*step);
@@ -85,7 +97,7 @@ impl Call {
                     let (_, known, latest) = entry.or_insert((name, key, usize::MAX)).into_mut();
                     key = *known;
                     if let Some(earlier) = operations.get_mut(*latest)
-                        && (earlier.step, earlier.together, together) == (index, 1, 1)
+                        && (earlier.step, earlier.role, role) == (index, Role::Alone, Role::Alone)
                         && merges(step)
                     {
                         place = Place { operation: *latest, turn: earlier.times.into() };
@@ -97,7 +109,7 @@ impl Call {
                 if key == keys.len() {
                     keys.push((job_index, part));
                 }
-                operations.push(Operation { key: key as u16, step: index, times: 1, together });
+                operations.push(Operation { key: key as u16, step: index, times: 1, role });
             }
             places.push(place);
         }
@@ -109,21 +121,17 @@ impl Call {
     /// clock's; real time then says nothing of when a key may expire, so each gets an hour more.
     pub(super) fn command(&self, with_source: bool, time: Option<u64>) -> Cmd {
         let runs = || self.operations.chunk_by(Operation::runs_on_to);
-        let steps_at = HEADER + RUN * runs().count();
-        let mut batch = Vec::with_capacity(steps_at + STEP * self.steps.len());
-        batch.put_f64_le(time.map_or(0, |time| time / 1_000) as f64);
-        batch.put_u16_le(if time.is_some() { 3_600 } else { 0 });
-        batch.put_u16_le(self.operations.len() as u16);
-        batch.put_u8((self.meters & 0b11 != 0).into());
+        let mut batch = SmallVec::<[u8; 2 * RUN]>::with_capacity(RUN * runs().count());
         for run in runs() {
-            let Operation { key, step, times, together } = run[0];
-            batch.put_u16_le(key + 1);
-            batch.put_u16_le(run.len() as u16);
-            batch.put_u32_le((steps_at + STEP * usize::from(step) + 1) as u32);
-            batch.put_u16_le(times);
-            batch.put_u16_le(together);
+            let Operation { key, step, times, role } = run[0];
+            let mut bytes = [0; RUN];
+            let mut rest = &mut bytes[..];
+            [key + 1, key + run.len() as u16, times].into_iter().for_each(|n| rest.put_u16_le(n));
+            rest.put_u8(role as u8);
+            put_step(&mut rest, &self.steps[usize::from(step)]);
+            let length = RUN - rest.len();
+            batch.extend_from_slice(&bytes[..length]);
         }
-        self.steps.iter().for_each(|step| put_step(&mut batch, step));
 
         let Program { source, digest } = program(self.meters);
         let mut command =
@@ -136,7 +144,7 @@ impl Call {
         for &(job, part) in &self.keys {
             command.arg(self.jobs[job].parts[part].0.as_slice());
         }
-        command.arg(batch);
+        command.arg(batch.as_slice()).arg(time.map(|time| time / 1_000));
         command
     }
 
@@ -161,7 +169,7 @@ impl Call {
     }
 }
 
-fn put_step(batch: &mut Vec<u8>, step: &Step) {
+fn put_step(batch: &mut impl BufMut, step: &Step) {
     let Step { pace, action, cost, need, patience } = *step;
     let (action, first, second) = match action {
         Action::Take => (1, 0, 0),
@@ -175,12 +183,16 @@ fn put_step(batch: &mut Vec<u8>, step: &Step) {
         Action::Lease(life) => (8, life, 0),
         Action::Renew(ticket) => (9, ticket.at, ticket.mark),
     };
-    batch.put_slice(&[action, meter(pace.kind), pace.kind as u8, pace.calendar.into()]);
+    batch.put_slice(&[action, meter(pace.kind), pace.kind as u8]);
     batch.put_u32_le(pace.burst);
-    [pace.span, pace.warm_up, pace.block_for]
-        .iter()
-        .for_each(|&time| batch.put_f64_le(time as f64));
+    batch.put_f64_le(pace.span as f64);
     batch.put_u32_le(cost);
     batch.put_u32_le(need);
-    [patience, first, second].iter().for_each(|&number| batch.put_f64_le(number as f64));
+    let rare = [pace.warm_up, pace.block_for, patience, first, second];
+    let more = pace.calendar || rare != [0; 5];
+    batch.put_u8(more.into());
+    if more {
+        batch.put_u8(pace.calendar.into());
+        rare.into_iter().for_each(|number| batch.put_f64_le(number as f64));
+    }
 }

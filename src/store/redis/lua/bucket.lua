@@ -3,9 +3,10 @@
 --: locals
 -- The burst as warm-up has it now.
 local room
+strings = true
 
 --: layout
-tag, layout, size = 0xB171, '<I2ddI3ddd', 45
+tag, layout, size = 0xB171, '<Hdddddd', 50
 
 --: reset
 a, b, c = 0, 0, 0
@@ -13,34 +14,34 @@ a, b, c = 0, 0, 0
 --: advance
 local ticks, old, grown = elapsed * 16, b, 0
 b, room = span, kind == 2 and 1 or burst
-if warm_up > 0 then
-  local before = min(c, warm_up)
+if warm_up ~= 0 then
+  local before = math.min(c, warm_up)
   if old == 0 then
     c = warm_up
   elseif ticks > a + old * 10 then
-    c = min(before + elapsed, warm_up)
+    c = math.min(before + elapsed, warm_up)
   else
-    c = max(before - floor(min(ticks, a + old) / 16), 0)
+    c = math.max(before - math.floor(math.min(ticks, a + old) / 16), 0)
   end
-  if c > 0 then b = floor(span * 3 / (1 + 2 * (1 - c / warm_up))) end
-  room = max(ceil(burst * (1 - c / warm_up)), 1)
-  grown = max(room - max(ceil(burst * (1 - before / warm_up)), 1), 0)
+  if c > 0 then b = math.floor(span * 3 / (1 + 2 * (1 - c / warm_up))) end
+  room = math.max(math.ceil(burst * (1 - c / warm_up)), 1)
+  grown = math.max(room - math.max(math.ceil(burst * (1 - before / warm_up)), 1), 0)
 else
   c = 0
 end
 if old == b or a == 0 then
   a = a - ticks
 elseif b < old then
-  a = min(floor(a / old * b), 2 ^ 62) - ticks
+  a = math.min(math.floor(a / old * b), 2 ^ 62) - ticks
 else
-  a = min(floor(max(a - ticks, 0) / old * b), 2 ^ 62)
+  a = math.min(math.floor(math.max(a - ticks, 0) / old * b), 2 ^ 62)
 end
 if a < 0 then a = 0 end
-if grown > 0 then a = min(a + b * grown, 2 ^ 62) end
+if grown ~= 0 then a = math.min(a + b * grown, 2 ^ 62) end
 
 --: wait
 local over = room > need and a - (room - need) * b or a
-wait = over > 0 and ceil(over / 16) or 0
+wait = over > 0 and math.ceil(over / 16) or 0
 
 --: spend
 a = a + b * cost
@@ -48,18 +49,21 @@ if a > 2 ^ 62 then a = 2 ^ 62 end
 mark = a
 
 --: refund
-local age, capacity = max(now - first, 0) * 16000, b * room
+local age, capacity = math.max(now - first, 0) * 16000, b * room
 local ahead_of_others = a > capacity and a > second - age
-if age < max(capacity, second) and not ahead_of_others then a = max(a - b * cost, 0) end
+if age < math.max(capacity, second) and not ahead_of_others then a = math.max(a - b * cost, 0) end
 
 --: lease
 if blocked == 0 then
-  local start = max(a, first * 16)
-  granted = min(floor(max(b * room - start, 0) / b), cost)
-  granted = granted - granted % max(need, 1)
+  local start = math.max(a, first * 16)
+  granted = math.min(math.floor(math.max(b * room - start, 0) / b), cost)
+  granted = granted - granted % math.max(need, 1)
   if granted > 0 then a = start + b * granted end
 end
 
---: finish
-busy, x, y, z = a / 16, a, b, c
-if warm_up > 0 then busy = max(warm_up, busy + b) end
+--: busy
+busy = a / 16
+if warm_up ~= 0 then busy = math.max(warm_up, busy + b) end
+
+--: snapshot
+x, y, z = a, b, c

@@ -21,13 +21,15 @@ local function walk(list, loaded, horizon, enough)
   end
 end
 
+-- Returns the total, the newest entry's time and the expiry of a log that is gone.
 local function clear(list)
   redis.call('DEL', list)
-  head, exists, oldest, c, d, kept = nil, false, nil, 0, 0, 0
+  head, exists, oldest = nil, false, nil
+  return 0, 0, 0
 end
 
 --: layout
-tag, layout, size = 0x1171, '<I2ddI3dddd', 53
+tag, layout, size = 0x1171, '<Hddddddd', 58
 
 --: load
 head, oldest = redis.pcall('LRANGE', key, '0', '2'), nil
@@ -39,20 +41,20 @@ if head.err then value = nil else value = exists or false end
 if exists then call('LSET', key, '0', new) else call('LPUSH', key, new) end
 
 --: reset
-clear(key)
+c, d, expires = clear(key)
 
 --: advance
 a = b == 0 and now or a + elapsed / 1000
-local horizon = a - min(b, span / 1000)
+local horizon = a - math.min(b, span / 1000)
 b = span / 1000
 if c > 0 and d <= horizon then
-  clear(key)
+  c, d, expires = clear(key)
 elseif c > 0 then
   local gone, costs
   oldest, gone, costs = walk(key, head, horizon, 0)
   if gone > 0 then
     -- The last entry to go stays as the place for the state.
-    call('LTRIM', key, format('%d', gone), '-1')
+    call('LTRIM', key, string.format('%d', gone), '-1')
     head, c = nil, c - costs
   end
 end
@@ -60,10 +62,10 @@ end
 --: wait
 local excess = c + need - burst
 wait = d > a and (d - a) * 1000 or 0
-if excess > 0 then wait = max(((excess < c and walk(key, head, 0, excess) or d) + b - a) * 1000, wait) end
+if excess > 0 then wait = math.max(((excess < c and walk(key, head, 0, excess) or d) + b - a) * 1000, wait) end
 
 --: spend
-mark = max(d, a + wait / 1000)
+mark = math.max(d, a + wait / 1000)
 if cost > 0 and (c < 200000 or call('LLEN', key) <= 200000) then
   local entry = pack('<dI4', mark, cost)
   if exists then call('RPUSH', key, entry) else exists = call('RPUSH', key, '', entry) end
@@ -75,13 +77,15 @@ end
 if c > 0 and second >= oldest and call('LREM', key, '-1', pack('<dI4', second, cost)) > 0 then
   c = c - cost
   if c == 0 then
-    clear(key)
+    c, d, expires = clear(key)
   else
     oldest = unpack_from('<d', call('LINDEX', key, '1'))
     d = unpack_from('<d', call('LINDEX', key, '-1'))
   end
 end
 
---: finish
+--: busy
 busy = c > 0 and (d + b - a) * 1000 or 0
-x, y, z = c, oldest and (oldest + b - a) * 1000 or 0, busy
+
+--: snapshot
+x, y, z = c, oldest and (oldest + b - a) * 1000 or 0, c > 0 and (d + b - a) * 1000 or 0

@@ -3,12 +3,12 @@
 -- Numbers are passed as text, since some versions of Redis would write them in exponent form.
 
 --: layout
-tag, layout, size = 0x5171, '<I2ddI3ddd', 45
+tag, layout, size = 0x5171, '<Hdddddd', 50
 
 --: load
-local found = redis.pcall('ZRANGEBYSCORE', key, '-1', '-1')
-if found.err and not string.find(found.err, 'WRONGTYPE', 1, true) then error(found) end
-value = found[1]
+local state = redis.pcall('ZRANGEBYSCORE', key, '-1', '-1')
+if state.err and not string.find(state.err, 'WRONGTYPE', 1, true) then error(state) end
+value = state[1]
 if not value and call('EXISTS', key) == 0 then value = false end
 
 --: save
@@ -17,21 +17,24 @@ if value and value ~= new then call('ZREM', key, value) end
 
 --: advance
 a = a == 0 and now or a + elapsed / 1000
-if c > 0 then c = c - call('ZREMRANGEBYSCORE', key, '0', format('%d', a)) end
+if c > 0 then c = c - call('ZREMRANGEBYSCORE', key, '0', string.format('%d', a)) end
 
 --: wait
 wait = c + need <= burst and 0 or 1e9
 
 --: spend
-b = max(now, b + 1)
-c, mark = c + call('ZADD', key, format('%d', a + span / 1000), format('%d', b)), b
+b = math.max(now, b + 1)
+c, mark = c + call('ZADD', key, string.format('%d', a + span / 1000), string.format('%d', b)), b
 
 --: refund
-c = c - call('ZREM', key, format('%d', second))
+c = c - call('ZREM', key, string.format('%d', second))
 
 --: renew
-local fence = format('%d', second)
-if call('ZSCORE', key, fence) then call('ZADD', key, format('%d', a + span / 1000), fence) else granted = 0 end
+local fence = string.format('%d', second)
+if call('ZSCORE', key, fence) then call('ZADD', key, string.format('%d', a + span / 1000), fence) else granted = 0 end
 
---: finish
-busy, x, y, z = max(span, (b - now) * 1000), c, 0, 0
+--: busy
+busy = math.max(span, (b - now) * 1000)
+
+--: snapshot
+x, y, z = c, 0, 0

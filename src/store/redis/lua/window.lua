@@ -2,6 +2,8 @@
 -- e: the least that has been left of it.
 
 --: locals
+strings = true
+
 local function end_of_window(time, width, by_calendar)
   if by_calendar == 0 then return time - math.fmod(time, width) + width end
   local floor, DAY = math.floor, 86400000000
@@ -17,19 +19,19 @@ local function end_of_window(time, width, by_calendar)
 end
 
 --: layout
-tag, layout, size = 0xF171, '<I2ddI3ddI4I4d', 53
+tag, layout, size = 0xF171, '<HdddddIId', 58
 
 --: reset
 a, b, c, d = 0, 0, 0, 0
 
 --: advance
 local width = span / 1000
-if b ~= width then a = c + d == 0 and 0 or min(a, end_of_window(now - elapsed / 1000, width, calendar)) end
+if b ~= width then a = c + d == 0 and 0 or math.min(a, end_of_window(now - elapsed / 1000, width, calendar)) end
 if now >= a then
-  d = (kind == 4 and now < a + min(b, width)) and c or 0
+  d = (kind == 4 and now < a + math.min(b, width)) and c or 0
   a, c, e = end_of_window(now, width, calendar), 0, width
 elseif a - now > 2 * width then
-  a = min(a, end_of_window(end_of_window(now, width, calendar), width, calendar))
+  a = math.min(a, end_of_window(end_of_window(now, width, calendar), width, calendar))
 end
 b = width
 if a - now < e then e = a - now end
@@ -37,11 +39,11 @@ if a - now < e then e = a - now end
 --: wait
 local left, room = a - now, burst - need
 if room < c then
-  wait = (kind == 3 and left or left + max(b - floor(room * b / c), 0)) * 1000
+  wait = (kind == 3 and left or left + math.max(b - math.floor(room * b / c), 0)) * 1000
 elseif d <= room - c then
   wait = 0
 else
-  local reach = floor((room - c) * b / d)
+  local reach = math.floor((room - c) * b / d)
   wait = e <= reach and 0 or (left - reach) * 1000
 end
 
@@ -51,11 +53,13 @@ if c > 4294967295 then c = 4294967295 end
 
 --: refund
 if second == a then
-  c = max(c - cost, 0)
+  c = math.max(c - cost, 0)
 elseif second + b == a then
-  d = max(d - cost, 0)
+  d = math.max(d - cost, 0)
 end
 
---: finish
+--: busy
+busy = ((kind == 4 and c > 0) and a + b - now or a - now) * 1000
+
+--: snapshot
 x, y, z = c, d, (a - now) * 1000
-busy = (kind == 4 and c > 0) and z + b * 1000 or z
