@@ -42,8 +42,11 @@ async fn checks_on_one_key_merge_and_each_gets_its_own_answer() {
             assert_eq!(left, (0..20).rev().collect::<Vec<_>>(), "{algorithm:?}");
             assert!(answers[20..].iter().all(|a| a.as_ref().unwrap_err().retry_after().is_some()));
         };
-        let write = if algorithm == Algorithm::SlidingLog { "expire" } else { "set" };
-        assert_eq!(calls(&rig, write, checks).await, 1, "{algorithm:?}");
+        // The first finds the link idle and goes at once; the others arrive while it is in flight.
+        let writes = || ["set", "setrange", "lpush", "lset"].map(|name| rig.redis.calls(name));
+        let before: u64 = writes().iter().sum();
+        assert_eq!(calls(&rig, "evalsha", checks).await, 2, "{algorithm:?}");
+        assert_eq!(writes().iter().sum::<u64>() - before, 2, "{algorithm:?}");
     }
 }
 
@@ -147,7 +150,7 @@ async fn a_key_in_use_outlives_its_debt_though_most_writes_leave_its_ttl_alone()
         let ttl: u64 = redis.run(&["TTL", &keys(&redis)[0]]);
         // The oldest token has been refilling while the test ran.
         let owed = 60 * u64::from(99 - permit.remaining());
-        assert!((owed..=2 * 60 * used + 2).contains(&ttl), "{ttl} s after {used}");
+        assert!((owed..=4 * 60 * used + 4).contains(&ttl), "{ttl} s after {used}");
     }
     assert!(redis.calls("set") < 10 && redis.calls("setrange") > 90);
 }

@@ -127,3 +127,33 @@ async fn a_server_that_comes_and_goes_does_not_fill_the_log() {
     }
     assert_eq!(logs.count("lost Redis"), 5);
 }
+
+#[tokio::test]
+async fn a_lone_call_on_an_open_connection_has_the_deadline_each_time() {
+    let (redis, logs) = (Redis::start(), Logs::capture());
+    let limiter = limiter(&redis.url(), SECOND / 2);
+    for outage in 1..=2 {
+        reaches_redis(&limiter).await;
+        redis.process.freeze();
+        let start = Instant::now();
+        assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
+        assert!((SECOND / 2..5 * SECOND).contains(&start.elapsed()));
+        eventually("the loss", async || logs.count("lost Redis") == outage).await;
+        redis.process.thaw();
+        eventually("the return", async || logs.count("Redis is back") == outage).await;
+    }
+}
+
+#[tokio::test]
+async fn a_lone_caller_that_stops_polling_holds_up_nobody_and_pays_nothing_if_it_leaves() {
+    let redis = Redis::start();
+    let limiter = limiter(&redis.url(), 20 * SECOND);
+    reaches_redis(&limiter).await;
+    let mut stalled = Box::pin(limiter.check("ann"));
+    assert!(futures_util::poll!(&mut stalled).is_pending());
+    assert_eq!(admitted(&limiter, "bob", 25).await, 10);
+    assert_eq!(limiter.peek("ann").await.remaining(), 9);
+
+    drop(stalled);
+    eventually("the refund", async || limiter.peek("ann").await.remaining() == 10).await;
+}

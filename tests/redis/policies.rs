@@ -141,9 +141,9 @@ async fn a_full_queue_gets_the_policy_and_leaves_the_breaker_closed() {
     let (redis, logs) = (Redis::start(), Logs::capture());
     let store = patient(&redis.url()).max_queue(10).open().unwrap();
     let limiter = strict("api", Quota::per_day(1_000), &store).build().unwrap();
-    // The first round comes before the server is known.
-    for _ in 0..2 {
-        assert_eq!(admitted(&limiter, "ann", 25).await, 10);
+    // The first round comes before the server is known. In the second, one goes at once and ten queue.
+    for passing in [10, 11] {
+        assert_eq!(admitted(&limiter, "ann", 25).await, passing);
     }
     assert_eq!(logs.count("lost Redis"), 0);
 }

@@ -1,7 +1,6 @@
 //! A connection to one server that is made when needed, and never written to once it is known closed.
 
 use std::{
-    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -13,9 +12,9 @@ use redis::{
     AsyncConnectionConfig, Cmd, ConnectionInfo, FromRedisValue, PushInfo, PushKind, RedisError,
     aio::MultiplexedConnection,
 };
-use tokio::{sync::Mutex, time::timeout};
+use tokio::sync::Mutex;
 
-use super::settings::Settings;
+use super::{deadline::within, settings::Settings};
 
 /// The least time allowed for connecting, which may take several round trips. No caller waits for it
 /// past the deadline.
@@ -87,21 +86,6 @@ impl From<RedisError> for Fault {
     fn from(error: RedisError) -> Self {
         if error.code().is_some() { Self::reply(&error) } else { Self::Dropped(error) }
     }
-}
-
-/// Runs `future` for `deadline`, without blaming Redis for time in which this process stood still.
-///
-/// The deadline is waited out in slices, so a stall of any length uses up only one, and a call that it
-/// kept from being written still has the others.
-pub(super) async fn within<F: Future>(deadline: Duration, future: F) -> Result<F::Output, Fault> {
-    let mut future = pin!(future);
-    // A reply that came during the last slice passes through the socket's task and the queue's.
-    for wait in [deadline / 4; 4].into_iter().chain([Duration::from_micros(1); 3]) {
-        if let Ok(output) = timeout(wait, &mut future).await {
-            return Ok(output);
-        }
-    }
-    Err(Fault::Timeout(deadline))
 }
 
 #[derive(Debug, Clone)]

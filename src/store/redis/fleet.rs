@@ -7,7 +7,6 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use futures_util::future::{join, join_all};
 use parking_lot::Mutex;
 use redis::ConnectionInfo;
 use tokio::{runtime, sync::Notify, task::JoinSet, time};
@@ -15,12 +14,13 @@ use tokio::{runtime, sync::Notify, task::JoinSet, time};
 use super::{
     connection::Connection,
     discovery::{self, Route},
+    exchange::Detour,
     health::Health,
     heartbeat::{HEARTBEAT, PROBE, beat},
     home::Home,
     job::Job,
     layout,
-    link::{Detour, LANES, Link},
+    link::{LANES, Link, Loan},
     settings::{Mode, Settings},
 };
 use crate::store::StoreError;
@@ -59,7 +59,7 @@ struct Server {
     link: Arc<Link>,
     /// When the layout or a redirect last named it.
     named: Instant,
-    _task: JoinSet<()>,
+    _tasks: JoinSet<()>,
 }
 
 impl Fleet {
@@ -116,6 +116,12 @@ impl Fleet {
         })
     }
 
+    /// The link for `slot`, if it is idle and its connection is on the caller's runtime.
+    #[inline]
+    pub(super) fn lend(&self, slot: u16) -> Option<Loan> {
+        route(&self.routes.load(), slot)?.lend().filter(|_| self.home.is_here())
+    }
+
     #[inline(always)]
     pub(super) fn send(&self, job: Job) {
         if let Some(link) = route(&self.routes.load(), job.slot) {
@@ -133,9 +139,7 @@ impl Fleet {
     fn link_to(self: &Arc<Self>, running: &mut Running, info: ConnectionInfo) -> Arc<Link> {
         let server = running.servers.entry(info.addr().to_string()).or_insert_with(|| {
             let link = Arc::new(Link::new(info, self.settings.clone()));
-            let mut task = JoinSet::new();
-            task.spawn(serve(Arc::downgrade(self), link.clone()));
-            Server { link, named: Instant::now(), _task: task }
+            Server { _tasks: serve(self, &link), link, named: Instant::now() }
         });
         server.named = Instant::now();
         server.link.clone()
@@ -254,12 +258,16 @@ async fn find(fleet: Weak<Fleet>) {
     }
 }
 
-/// All the work of one server.
-async fn serve(fleet: Weak<Fleet>, link: Arc<Link>) {
-    let detour = |detour| {
-        if let Some(fleet) = fleet.upgrade() {
-            fleet.detour(&link, detour);
-        }
-    };
-    join(join_all((0..LANES).map(|_| Box::pin(link.lane(&detour)))), beat(&fleet, &link)).await;
+/// Starts all the work of one server.
+fn serve(fleet: &Arc<Fleet>, link: &Arc<Link>) -> JoinSet<()> {
+    let mut tasks = JoinSet::new();
+    for _ in 0..LANES {
+        let (fleet, link) = (Arc::downgrade(fleet), link.clone());
+        tasks.spawn(async move {
+            link.lane(|detour| fleet.upgrade().map_or((), |fleet| fleet.detour(&link, detour)))
+                .await
+        });
+    }
+    tasks.spawn(beat(Arc::downgrade(fleet), link.clone()));
+    tasks
 }

@@ -13,16 +13,16 @@ pub(super) const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How often a server that is down is probed, and how often the layout is read while one is.
 pub(super) const PROBE: Duration = Duration::from_millis(250);
 
-pub(super) async fn beat(fleet: &Weak<Fleet>, link: &Arc<Link>) {
+pub(super) async fn beat(fleet: Weak<Fleet>, link: Arc<Link>) {
     // The beats since the server was last down.
     let mut beats = 0u64;
     loop {
         let Some(strong) = fleet.upgrade() else { return };
         let (settings, node) = (strong.settings.clone(), strong.node.clone());
-        let tag = strong.tag_on(link);
+        let tag = strong.tag_on(&link);
         drop(strong);
         if let Some(tag) = tag {
-            match count(&settings, link, &tag, &node).await {
+            match count(&settings, &link, &tag, &node).await {
                 Ok(Some(nodes)) => {
                     let Some(fleet) = fleet.upgrade() else { return };
                     // The others may not have beaten yet on a server that has just come back.

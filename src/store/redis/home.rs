@@ -9,6 +9,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tokio::runtime;
 
 use super::heartbeat::HEARTBEAT;
 
@@ -20,6 +21,7 @@ pub(super) struct Home {
     settled: AtomicBool,
     /// The number of the latest stay, and when its runtime last ran it.
     latest: Mutex<Option<(u64, Instant)>>,
+    runtime: Mutex<Option<runtime::Id>>,
 }
 
 /// Lives in a task, so that a runtime which shuts down drops it.
@@ -39,7 +41,12 @@ impl Home {
         }
         let number = latest.map_or(0, |(number, _)| number + 1);
         *latest = Some((number, Instant::now()));
+        *self.runtime.lock() = here();
         Some(Stay(self.clone(), number))
+    }
+
+    pub(super) fn is_here(&self) -> bool {
+        here().is_some_and(|here| *self.runtime.lock() == Some(here))
     }
 
     /// Ends the stay if its runtime stands idle, as one does after `block_on` has returned.
@@ -49,6 +56,10 @@ impl Home {
             self.settled.store(false, Relaxed);
         }
     }
+}
+
+fn here() -> Option<runtime::Id> {
+    runtime::Handle::try_current().ok().map(|runtime| runtime.id())
 }
 
 impl Stay {

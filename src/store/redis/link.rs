@@ -1,16 +1,24 @@
 //! The queue to one server, and the lanes that empty it in batches.
 //!
-//! There is no timer: a lane sends whatever is queued as soon as it is free. While one lane's batch is
-//! in Redis, another's is being packed or unpacked.
+//! There is no timer: a caller that finds the link idle makes its own call, and a lane sends what is
+//! queued as soon as it is free. While one lane's batch is in Redis, another's is packed or unpacked.
 
-use std::{collections::VecDeque, sync::Arc, time::Instant};
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use parking_lot::Mutex;
-use redis::{ConnectionInfo, RedisError, Value};
+use redis::ConnectionInfo;
 use tokio::sync::Notify;
 
 use super::{
-    connection::{Connection, Fault, Open, within},
+    connection::{Connection, Fault, Open},
+    deadline::{Timer, within},
+    exchange::Detour,
     health::Health,
     job::Job,
     script::Call,
@@ -21,14 +29,10 @@ use crate::store::StoreError;
 pub(super) const LANES: usize = 3;
 /// The charges in one batch, which bounds how long a script keeps Redis from other clients.
 const BATCH: usize = 128;
+/// The fewest jobs for which a third call is made while two are under way. Two keep Redis busy.
+const WORTH_A_THIRD: usize = BATCH / 4;
 /// The most charges that are decided together; Lua can unpack under 8,000 keys.
 pub(super) const MAX_TOGETHER: usize = 4_096;
-
-/// Jobs that a cluster turned away without running them.
-pub(super) struct Detour {
-    pub jobs: Vec<Job>,
-    pub error: RedisError,
-}
 
 pub(super) struct Link {
     pub connection: Connection,
@@ -36,9 +40,13 @@ pub(super) struct Link {
     #[cfg(feature = "config")]
     pub side: Connection,
     pub health: Health,
-    settings: Arc<Settings>,
+    pub settings: Arc<Settings>,
     queue: Mutex<VecDeque<Job>>,
     queued: Notify,
+    /// The calls that are under way.
+    busy: AtomicUsize,
+    /// The timer of the last loan.
+    spare: Mutex<Option<Timer>>,
     /// Held until the callers of a big batch have run. What they queue then goes out before the next
     /// batch is unpacked; otherwise the lanes fall into step, and Redis and this node take turns to idle.
     answering: tokio::sync::Mutex<()>,
@@ -55,6 +63,8 @@ impl Link {
             settings,
             queue: Mutex::default(),
             queued: Notify::new(),
+            busy: 0.into(),
+            spare: Mutex::default(),
             answering: Default::default(),
             hasher: ahash::RandomState::new(),
         }
@@ -72,11 +82,23 @@ impl Link {
             return job.fail(StoreError::QueueFull);
         }
         queue.push_back(job);
-        let first = queue.len() == 1;
+        let due = matches!(queue.len(), 1 | WORTH_A_THIRD);
         drop(queue);
-        if first {
-            self.queued.notify_one();
+        if due {
+            // The lane that ran last is still in the cache.
+            self.queued.notify_last();
         }
+    }
+
+    /// The link, if it is connected and has nothing to do.
+    #[inline]
+    pub(super) fn lend(self: &Arc<Self>) -> Option<Loan> {
+        if self.busy.load(Relaxed) > 0 || self.health.is_down() {
+            return None;
+        }
+        let queue = self.queue.lock();
+        let idle = queue.is_empty() && self.busy.load(Relaxed) == 0;
+        idle.then(|| self.connection.current().map(|open| Loan { busy: Busy::new(self), open }))?
     }
 
     /// Takes all that is queued, none of which has been written.
@@ -85,18 +107,22 @@ impl Link {
     }
 
     /// Sends batches for ever, and hands what a cluster turns away to `detour`.
-    pub(super) async fn lane(&self, detour: impl Fn(Detour)) {
+    pub(super) async fn lane(self: &Arc<Self>, detour: impl Fn(Detour)) {
+        let timer = &mut Timer::new();
         loop {
             self.queued.notified().await;
-            let open = match self.connect().await {
+            if self.queue.lock().len() < WORTH_A_THIRD && self.busy.load(Relaxed) >= 2 {
+                continue;
+            }
+            let mut open = match self.connect().await {
                 Ok(open) => open,
                 Err(fault) => {
                     self.fail(&fault);
                     continue;
                 }
             };
-            let calls = self.next_calls();
-            if let Err(fault) = self.exchange(&open, calls, &detour).await {
+            let (_busy, calls) = (Busy::new(self), self.next_calls());
+            if let Err(fault) = self.exchange(&mut open, timer, calls, &detour).await {
                 open.discard();
                 self.fail(&fault);
             }
@@ -135,7 +161,7 @@ impl Link {
                 }
             }
             if !queue.is_empty() {
-                self.queued.notify_one();
+                self.queued.notify_last();
             } else if queue.capacity() > 16 * BATCH {
                 queue.shrink_to(BATCH);
             }
@@ -145,10 +171,10 @@ impl Link {
         if !jobs.is_sorted_by_key(|job| job.slot) {
             jobs.sort_by_cached_key(|job| job.slot);
         }
-        let sizes: Vec<_> = jobs.chunk_by(together).map(<[Job]>::len).collect();
-        if let [_] = sizes[..] {
+        if jobs.chunk_by(together).next().is_some_and(|first| first.len() == jobs.len()) {
             return vec![Call::new(jobs, &self.hasher)];
         }
+        let sizes: Vec<_> = jobs.chunk_by(together).map(<[Job]>::len).collect();
         let mut jobs = jobs.into_iter();
         sizes
             .into_iter()
@@ -156,77 +182,73 @@ impl Link {
             .collect()
     }
 
-    /// Sends `calls` and answers their jobs. A job that is dropped here reads as "unavailable", and is
-    /// never sent again, since it may have run.
+    /// Sends `calls`, with the script's source for those that Redis lacks it for.
     async fn exchange(
         &self,
-        open: &Open,
+        open: &mut Open,
+        timer: &mut Timer,
         mut calls: Vec<Call>,
         detour: impl Fn(Detour),
     ) -> Result<(), Fault> {
-        let (mut fault, mut decided) = (None, false);
         for with_source in [false, true] {
             if calls.is_empty() {
                 break;
             }
-            let replies = self.send(open, &calls, with_source).await?;
-            let turn = self.answering.lock().await;
+            let replies = self.send(open, timer, &calls, with_source).await?;
+            let _turn = self.answering.lock().await;
             let crowd = calls.iter().map(|call| call.jobs.len()).sum::<usize>() > BATCH / 2;
-            for (call, reply) in std::mem::take(&mut calls).into_iter().zip(replies) {
-                match reply.extract_error() {
-                    Ok(Value::BulkString(reply)) if let Some(rows) = call.read(&reply) => {
-                        match call.answer(&rows) {
-                            0 => decided = true,
-                            foreign => self.health.found_foreign_values(foreign),
-                        }
-                    }
-                    Ok(_) => fault = Some(Fault::Reply("the reply is not our script's".into())),
-                    Err(error) => match error.code() {
-                        Some("NOSCRIPT") => calls.push(call),
-                        Some("MOVED" | "ASK" | "TRYAGAIN") if self.settings.is_cluster() => {
-                            detour(Detour { jobs: call.jobs, error });
-                        }
-                        _ => fault = Some(Fault::reply(&error)),
-                    },
-                }
-            }
+            calls = self.deliver(calls, replies, &detour)?;
             if crowd {
                 tokio::task::yield_now().await;
             }
-            drop(turn);
         }
-        match fault {
-            Some(_) => self.health.doubt(),
-            None if decided => self.health.decided(),
-            None => {}
+        Ok(())
+    }
+}
+
+/// Counts a call as under way.
+struct Busy(Arc<Link>);
+
+impl Busy {
+    fn new(link: &Arc<Link>) -> Self {
+        link.busy.fetch_add(1, Relaxed);
+        Self(link.clone())
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.busy.fetch_sub(1, Relaxed);
+        if !self.0.queue.lock().is_empty() {
+            self.0.queued.notify_last();
         }
-        fault.map_or(Ok(()), Err)
+    }
+}
+
+/// An idle link, lent to a caller for one call of its own. That spares it the way to a lane and back.
+pub(super) struct Loan {
+    busy: Busy,
+    open: Open,
+}
+
+impl Loan {
+    pub(super) fn call(&self, job: Job) -> Vec<Call> {
+        vec![Call::new(vec![job], &self.busy.0.hasher)]
     }
 
-    /// One reply for each call.
-    async fn send(
-        &self,
-        open: &Open,
-        calls: &[Call],
-        with_source: bool,
-    ) -> Result<Vec<Value>, Fault> {
-        let time = self.settings.clock.as_ref().map(|clock| clock.wall());
-        let mut pipeline = redis::Pipeline::with_capacity(calls.len());
-        for call in calls {
-            if call.jobs[0].asking {
-                pipeline.cmd("ASKING");
+    /// Tries the call once. If Redis turns it away unrun, it is left to the lanes.
+    pub(super) async fn carry(&mut self, calls: Vec<Call>) {
+        let Self { busy: Busy(link), open } = self;
+        let queue = |jobs: Vec<Job>| jobs.into_iter().for_each(|job| link.push(job));
+        let mut timer = link.spare.lock().take().unwrap_or_else(Timer::new);
+        let replies = link.send(open, &mut timer, &calls, false).await;
+        *link.spare.lock() = Some(timer);
+        match replies.and_then(|replies| link.deliver(calls, replies, |away| queue(away.jobs))) {
+            Ok(unrun) => unrun.into_iter().for_each(|call| queue(call.jobs)),
+            Err(fault) => {
+                open.discard();
+                link.fail(&fault);
             }
-            pipeline.add_command(call.command(with_source, time));
         }
-        let (sent, mut redis) = (Instant::now(), open.redis.clone());
-        let replies = redis.send_packed_commands(&pipeline, 0, pipeline.len());
-        let mut replies = within(self.settings.deadline, replies).await??;
-        self.health.latency.record(sent.elapsed().as_secs_f64());
-        if replies.len() > calls.len() {
-            let mut wanted =
-                calls.iter().flat_map(|call| &[false, true][usize::from(!call.jobs[0].asking)..]);
-            replies.retain(|_| wanted.next() == Some(&true));
-        }
-        Ok(replies)
     }
 }

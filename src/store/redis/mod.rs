@@ -5,7 +5,9 @@
 
 mod builder;
 mod connection;
+mod deadline;
 mod discovery;
+mod exchange;
 mod fleet;
 mod health;
 mod heartbeat;
@@ -21,12 +23,13 @@ mod settings;
 use std::{
     fmt,
     sync::{Arc, Once, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
 };
 
 use tokio::sync::oneshot;
 
 pub use self::builder::RedisStoreBuilder;
-use self::{fleet::Fleet, job::Job, settings::Settings};
+use self::{fleet::Fleet, home::Home, job::Job, settings::Settings};
 use super::{Answers, Charge, Charging, Store, StoreError};
 use crate::error::Error;
 
@@ -71,7 +74,7 @@ impl RedisStore {
         RedisStoreBuilder(Settings::parse(url.as_ref()))
     }
 
-    fn send(&self, charges: &[Charge], caller: Option<oneshot::Sender<Answers>>) {
+    fn job(&self, charges: &[Charge], caller: Option<oneshot::Sender<Answers>>) -> Job {
         let settings = &self.0.settings;
         let slot = charges.first().map_or(0, |charge| self.partition(charge));
         let mut job = Job { parts: Default::default(), slot, caller, detours: 0, asking: false };
@@ -79,11 +82,7 @@ impl RedisStore {
         for ((name, _), charge) in job.parts.iter_mut().zip(charges) {
             layout::write_name(name, &settings.prefix, charge);
         }
-        match charges.len() {
-            0 => job.finish(Vec::new()),
-            1..=link::MAX_TOGETHER => self.0.send(job),
-            _ => job.fail(StoreError::QueueFull),
-        }
+        job
     }
 
     /// The string at `key`: empty if it is missing, and `Ok(None)` if it is longer than `limit`. The
@@ -105,7 +104,7 @@ impl RedisStore {
         }
         let mut command = redis::cmd("EVAL");
         command.arg(include_str!("lua/read.lua")).arg(1).arg(key).arg(limit);
-        let patience = std::time::Duration::from_secs(5);
+        let patience = Duration::from_secs(5);
         match link.side.query(&self.0.settings, &command, patience).await {
             Ok(value) => Some(Ok(value)),
             Err(connection::Fault::Reply(reply)) => Some(Err(reply)),
@@ -118,7 +117,9 @@ impl RedisStore {
 impl Store for RedisStore {
     fn charge(&self, charges: Vec<Charge>) -> Charging {
         let count = charges.len();
-        let unavailable = move || vec![Err(StoreError::Unavailable); count];
+        if !(1..=link::MAX_TOGETHER).contains(&count) {
+            return Charging::Ready(vec![Err(StoreError::QueueFull); count]);
+        }
         if !self.0.start() {
             static SAID: Once = Once::new();
             SAID.call_once(|| {
@@ -127,26 +128,37 @@ impl Store for RedisStore {
                      service under #[tokio::main] or Runtime::block_on"
                 );
             });
-            return Charging::Ready(unavailable());
+            return Charging::Ready(unavailable(count));
         }
         let (caller, mut answered) = oneshot::channel();
-        self.send(&charges, Some(caller));
-        match answered.try_recv() {
-            Ok(answers) => return Charging::Ready(answers),
-            Err(oneshot::error::TryRecvError::Closed) => return Charging::Ready(unavailable()),
-            Err(oneshot::error::TryRecvError::Empty) => {}
+        let (job, deadline) = (self.job(&charges, Some(caller)), self.0.settings.deadline);
+        if let Some(mut loan) = self.0.lend(job.slot) {
+            let (call, home) = (loan.call(job), self.0.home.clone());
+            return Charging::Pending(Box::pin(async move {
+                let start = Instant::now();
+                loan.carry(call).await;
+                drop(loan);
+                match known(&mut answered, count) {
+                    Some(answers) => answers,
+                    None => {
+                        awaited(answered, count, deadline.saturating_sub(start.elapsed()), home)
+                            .await
+                    }
+                }
+            }));
         }
-        let (deadline, home) = (self.0.settings.deadline, self.0.home.clone());
-        Charging::Pending(Box::pin(async move {
-            let answers = connection::within(deadline, answered).await;
-            let answers = answers.inspect_err(|_| home.leave_if_idle());
-            answers.ok().and_then(Result::ok).unwrap_or_else(unavailable)
-        }))
+        self.0.send(job);
+        match known(&mut answered, count) {
+            Some(answers) => Charging::Ready(answers),
+            None => {
+                Charging::Pending(Box::pin(awaited(answered, count, deadline, self.0.home.clone())))
+            }
+        }
     }
 
     fn settle(&self, charge: Charge) {
         self.0.start();
-        self.send(&[charge], None);
+        self.0.send(self.job(&[charge], None));
     }
 
     fn partition(&self, charge: &Charge) -> u16 {
@@ -156,6 +168,30 @@ impl Store for RedisStore {
     fn nodes(&self) -> u32 {
         self.0.nodes.load(Relaxed)
     }
+}
+
+fn unavailable(count: usize) -> Answers {
+    vec![Err(StoreError::Unavailable); count]
+}
+
+/// The answers to a job of `count` charges, if it has ended.
+fn known(answered: &mut oneshot::Receiver<Answers>, count: usize) -> Option<Answers> {
+    match answered.try_recv() {
+        Ok(answers) => Some(answers),
+        Err(oneshot::error::TryRecvError::Closed) => Some(unavailable(count)),
+        Err(oneshot::error::TryRecvError::Empty) => None,
+    }
+}
+
+async fn awaited(
+    answered: oneshot::Receiver<Answers>,
+    count: usize,
+    deadline: Duration,
+    home: Arc<Home>,
+) -> Answers {
+    let answers = deadline::within(deadline, answered).await;
+    let answers = answers.inspect_err(|_| home.leave_if_idle());
+    answers.ok().and_then(Result::ok).unwrap_or_else(|| unavailable(count))
 }
 
 impl fmt::Debug for RedisStore {

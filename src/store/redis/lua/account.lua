@@ -101,7 +101,7 @@ repeat
         if extend then
           local seconds = busy / 1e9 + 1.01
           seconds = seconds - seconds % 1
-          if value then seconds = seconds + (seconds < 3600 and seconds or 3600) end
+          if value then seconds = seconds + (seconds < 1200 and 3 * seconds or 3600) end
           if seconds ~= last_seconds then
             last_seconds, ttl = seconds, string.format('%d', seconds + spare_seconds)
           end
