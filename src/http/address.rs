@@ -172,8 +172,12 @@ impl Resolver {
     }
 
     fn warn_if_proxied(&self, peer: &SocketAddr, headers: &HeaderMap) {
+        // Comparing a request's few names is quicker than hashing ours.
         let private = is_private(Network::of_socket(peer, 128).address());
-        if private && headers.contains_key(&self.header) && !self.warned.swap(true, Relaxed) {
+        if private
+            && headers.keys().any(|name| name == self.header)
+            && !self.warned.swap(true, Relaxed)
+        {
             tracing::warn!(
                 header = self.header.as_str(),
                 "a private peer sent a forwarding header but no proxy is trusted, so all clients behind it \

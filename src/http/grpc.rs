@@ -1,12 +1,11 @@
 //! What the crate has to know of gRPC and gRPC-Web. It needs no tonic, so any server speaks it.
 
-use std::borrow::Cow;
-
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
+use super::fields::{number_value, value};
 use crate::{
     clock::{MILLISECOND, SECOND},
     decision::Reason,
@@ -16,6 +15,8 @@ const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
 pub(super) const PUSHBACK: &str = "grpc-retry-pushback-ms";
+/// The most fields that a refusal has.
+const REFUSAL_FIELDS: usize = 9;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 const SPACES_TOO: &AsciiSet = &ESCAPED.add(b' ');
 
@@ -66,7 +67,7 @@ pub(super) fn code_of_reason(reason: Reason) -> u8 {
     if reason.is_unavailable() { 14 } else { 8 }
 }
 
-pub(super) fn code_of_status(status: StatusCode) -> u8 {
+fn code_of_status(status: StatusCode) -> u8 {
     match status.as_u16() {
         401 => 16,
         403 => 7,
@@ -118,36 +119,45 @@ fn nested(bytes: &mut Vec<u8>, field: u8, write: impl FnOnce(&mut Vec<u8>)) {
 }
 
 /// A trailers-only response, in the request's own content type so that gRPC-Web reads it too.
-pub(super) fn response(request: &HeaderMap, code: u8, message: &str) -> Response<Bytes> {
+fn trailers_only(request: &HeaderMap, code: u8, message: Option<HeaderValue>) -> Response<Bytes> {
     let mut response = Response::default();
     let headers = response.headers_mut();
-    headers.reserve(6);
+    headers.reserve(REFUSAL_FIELDS);
     if let Some(content_type) = request.get(CONTENT_TYPE) {
         headers.insert(CONTENT_TYPE, content_type.clone());
     }
-    headers.insert(STATUS, u16::from(code).into());
-    // An HTTP/2 field with a space at either end is malformed.
-    let escaped = if message.trim_matches(' ') == message { ESCAPED } else { SPACES_TOO };
-    let message: Cow<'_, str> = utf8_percent_encode(message, escaped).into();
-    if let Ok(message) = HeaderValue::from_str(&message) {
+    headers.insert(STATUS, number_value(code.into()));
+    if let Some(message) = message {
         headers.insert(MESSAGE, message);
     }
     response
 }
 
+/// The response to a request that is turned away with any `message`.
+pub(super) fn rejection(request: &HeaderMap, status: StatusCode, message: &str) -> Response<Bytes> {
+    // An HTTP/2 field with a space at either end is malformed.
+    let escaped = if message.trim_matches(' ') == message { ESCAPED } else { SPACES_TOO };
+    let message = utf8_percent_encode(message, escaped).to_string().try_into().ok();
+    trailers_only(request, code_of_status(status), message)
+}
+
+/// `message` must need no escaping.
 pub(super) fn refusal(
     request: &HeaderMap,
     reason: Reason,
-    message: &str,
+    message: &'static str,
     wait: Option<u64>,
 ) -> Response<Bytes> {
     let code = code_of_reason(reason);
-    let mut response = response(request, code, message);
+    let mut response = trailers_only(request, code, Some(HeaderValue::from_static(message)));
     let headers = response.headers_mut();
-    headers.insert(const { HeaderName::from_static(PUSHBACK) }, pushback(wait).into());
-    let details = wait.map(|wait| STANDARD_NO_PAD.encode(details(code, message, wait)));
-    if let Some(Ok(details)) = details.map(HeaderValue::try_from) {
-        headers.insert(DETAILS, details);
+    let pushback = value(itoa::Buffer::new().format(pushback(wait)).as_bytes());
+    headers.insert(const { HeaderName::from_static(PUSHBACK) }, pushback);
+    let text = &mut [0; 192];
+    let details =
+        wait.map(|wait| STANDARD_NO_PAD.encode_slice(details(code, message, wait), &mut *text));
+    if let Some(Ok(length)) = details {
+        headers.insert(DETAILS, value(&text[..length]));
     }
     response
 }

@@ -2,7 +2,7 @@
 
 use http::Method;
 
-use super::{address::Ranges, path::Pattern, view::RequestView};
+use super::{address::Ranges, path::Pattern, path_index::PathIndex, view::RequestView};
 
 /// Picks out requests by path, method and address. All that are given must match.
 ///
@@ -47,6 +47,9 @@ impl Match {
     }
 }
 
+/// Up to this many matches are quicker to try one by one than to look up.
+const FEW: usize = 4;
+
 /// A list of methods; `None` is all of them.
 #[derive(Debug)]
 pub(super) struct Methods(Option<Vec<Method>>);
@@ -73,7 +76,12 @@ impl Methods {
 
 /// Matches, any one of which is enough.
 #[derive(Debug)]
-pub(super) struct Matchers(Vec<Matcher>);
+pub(super) struct Matchers {
+    /// Those that each request is tried on.
+    listed: Vec<Matcher>,
+    /// Where many have paths, those, and their places by path.
+    indexed: Option<Box<(Vec<Matcher>, PathIndex<usize>)>>,
+}
 
 #[derive(Debug)]
 struct Matcher {
@@ -100,16 +108,34 @@ impl Matchers {
                     .map_err(|problem| field("ips", &problem))?,
             })
         };
-        matches.iter().map(compile).collect::<Result<_, _>>().map(Self)
+        let mut listed = matches.iter().map(compile).collect::<Result<Vec<_>, String>>()?;
+        let indexed = (listed.len() > FEW).then(|| {
+            let all: Vec<_> = listed.extract_if(.., |one| !one.paths.is_empty()).collect();
+            let mut index = PathIndex::default();
+            for (place, one) in all.iter().enumerate() {
+                one.paths.iter().for_each(|pattern| index.insert(pattern.text(), place));
+            }
+            Box::new((all, index))
+        });
+        Ok(Self { listed, indexed })
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.listed.is_empty() && self.indexed.is_none()
     }
 
     #[inline]
     pub(super) fn matches(&self, request: &RequestView<'_>) -> bool {
-        self.0.iter().any(|matcher| matcher.matches(request))
+        !self.is_empty() && self.any_matches(request)
+    }
+
+    fn any_matches(&self, request: &RequestView<'_>) -> bool {
+        let mut found = self.listed.iter().any(|matcher| matcher.matches(request));
+        if let Some((all, index)) = self.indexed.as_deref() {
+            index
+                .find(request.paths().0, &mut |place| found = found || all[place].matches(request));
+        }
+        found
     }
 }
 

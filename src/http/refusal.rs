@@ -155,7 +155,7 @@ impl Rejection {
     pub(crate) fn response(&self, request: &RequestView<'_>) -> Response<Bytes> {
         let Self(status, detail) = self;
         if grpc::is_grpc(request.headers()) {
-            return grpc::response(request.headers(), grpc::code_of_status(*status), detail);
+            return grpc::rejection(request.headers(), *status, detail);
         }
         let problem = json!({ "title": status.canonical_reason(), "status": status.as_u16(), "detail": detail });
         respond(*status, PROBLEM_JSON, problem.to_string().into())

@@ -98,7 +98,7 @@ impl Limiter {
     /// # Errors
     /// If the request is refused, in which case nothing was charged.
     pub async fn check(&self, key: impl Into<Key>) -> Result<Permit, Refusal> {
-        Self::permit(self.checks(key.into(), 1)).await
+        self.permit(key.into(), 1, None).await
     }
 
     /// Charges `key` this `cost`.
@@ -106,7 +106,7 @@ impl Limiter {
     /// # Errors
     /// If the request is refused, in which case nothing was charged.
     pub async fn check_n(&self, key: impl Into<Key>, cost: u32) -> Result<Permit, Refusal> {
-        Self::permit(self.checks(key.into(), cost)).await
+        self.permit(key.into(), cost, None).await
     }
 
     /// Waits for as long as it takes to charge `key` one request. Waiters are served in order.
@@ -127,9 +127,7 @@ impl Limiter {
         cost: u32,
         timeout: Duration,
     ) -> Result<Permit, Refusal> {
-        let mut checks = self.checks(key.into(), cost);
-        checks.iter_mut().for_each(|check| check.wait_up_to(nanos(timeout)));
-        Self::permit(checks).await
+        self.permit(key.into(), cost, Some(nanos(timeout))).await
     }
 
     /// Charges several limiters, each a key and a cost, with one verdict. The permits are in order.
@@ -232,7 +230,13 @@ impl Limiter {
         Check::add(checks, Cow::Owned(limit), key, tier, cost, self.priority, label);
     }
 
-    async fn permit(mut checks: Checks<'static>) -> Result<Permit, Refusal> {
+    #[inline(always)]
+    async fn permit(&self, key: Key, cost: u32, patience: Option<u64>) -> Result<Permit, Refusal> {
+        let mut checks = Checks::new();
+        self.add_to(&mut checks, key, cost, 0);
+        if let Some((check, patience)) = checks.first_mut().zip(patience) {
+            check.wait_up_to(patience);
+        }
         if let Some(next) = attempt::advance(&mut checks, Reach::Whole) {
             Attempt::finish(&mut checks, next).await;
         }

@@ -16,7 +16,7 @@ pub(super) const STATE: HeaderName = HeaderName::from_static(STATE_NAME);
 
 const PINNED_POLICIES: usize = 64;
 const PINNED_LENGTH: usize = 64;
-/// Room for both numbers of a state and their labels.
+/// Room for both numbers of a state, their labels and a separator.
 const NUMBERS: usize = 32;
 const NO_RESET: u32 = u32::MAX;
 
@@ -165,17 +165,18 @@ pub(crate) struct Lists(HeaderValue, HeaderValue);
 
 impl Lists {
     #[inline(never)]
-    pub(super) fn new<'a>(items: impl Iterator<Item = (&'a Policy, State)>) -> Box<Self> {
-        let (mut policies, mut states) = (List::default(), List::default());
+    pub(super) fn new<'a>(items: impl Iterator<Item = (&'a Policy, State)> + Clone) -> Box<Self> {
+        let room = items.clone().map(|(policy, _)| policy.text.len() + NUMBERS).sum();
+        let mut text = SmallVec::<[u8; 512]>::from_buf([0; _]);
+        text.resize(text.len().max(2 * room), 0);
+        let (policies, states) = text.split_at_mut(room);
+        let (mut policies, mut states) = (List(policies, 0), List(states, 0));
         for (policy, state) in items {
             policies.push(policy.text.as_bytes());
             states.push(&policy.text.as_bytes()[..policy.name]);
-            let at = states.0.len();
-            states.0.extend_from_slice(&[0; NUMBERS]);
-            let end = state.write(&mut states.0, at);
-            states.0.truncate(end);
+            states.1 = state.write(states.0, states.1);
         }
-        Box::new(Self(value(&policies.0), value(&states.0)))
+        Box::new(Self(policies.value(), states.value()))
     }
 
     pub(super) fn add_to(self, headers: &mut HeaderMap) {
@@ -184,16 +185,22 @@ impl Lists {
     }
 }
 
-#[derive(Default)]
-struct List(SmallVec<[u8; 256]>);
+/// Room for a list, and how much of it is used.
+struct List<'a>(&'a mut [u8], usize);
 
-impl List {
-    #[inline]
-    fn push(&mut self, items: &[u8]) {
-        if !self.0.is_empty() {
-            self.0.extend_from_slice(b", ");
+impl List<'_> {
+    #[inline(always)]
+    fn push(&mut self, item: &[u8]) {
+        if self.1 > 0 {
+            self.0[self.1..][..2].copy_from_slice(b", ");
+            self.1 += 2;
         }
-        self.0.extend_from_slice(items);
+        self.0[self.1..][..item.len()].copy_from_slice(item);
+        self.1 += item.len();
+    }
+
+    fn value(&self) -> HeaderValue {
+        value(&self.0[..self.1])
     }
 }
 
@@ -207,7 +214,8 @@ fn add_items(headers: &mut HeaderMap, name: impl Fn() -> HeaderName, items: Head
 /// Makes one line of a field, with ours, the last, first. Many clients read only one.
 #[cold]
 fn join_lines(headers: &mut HeaderMap, name: HeaderName) {
-    let (mut lines, mut list) = (headers.get_all(&name).into_iter(), List::default());
-    lines.next_back().into_iter().chain(lines).for_each(|line| list.push(line.as_bytes()));
-    let _ = headers.try_insert(name, value(&list.0));
+    let mut lines: Vec<_> = headers.get_all(&name).iter().map(HeaderValue::as_bytes).collect();
+    lines.rotate_right(1);
+    lines.retain(|line| !line.is_empty());
+    let _ = headers.try_insert(name, value(&lines.join(&b", "[..])));
 }

@@ -1,6 +1,7 @@
 //! The header fields that tell a client where it stands.
 
 mod ietf;
+mod text;
 
 use std::sync::LazyLock;
 
@@ -10,6 +11,7 @@ use http::{
 };
 
 use self::ietf::{Item, Lists, Policy};
+pub(super) use self::text::{number_value, value};
 use crate::{
     clock::{Clock, SECOND},
     limiter::Limit,
@@ -196,37 +198,5 @@ fn add_tightest(headers: &mut HeaderMap, limit: u32, remaining: u32, reset: u64)
 /// Rounded up, so that waiting that long is enough.
 #[inline(always)]
 fn retry_after(wait: u64) -> HeaderValue {
-    /// Each number of seconds up to an hour, in four digits, so that the usual waits need no allocation.
-    static UP_TO_AN_HOUR: &str = const {
-        const DIGITS: [u8; 4 * 3_601] = {
-            let (mut digits, mut at) = ([0; _], 0);
-            while at < 4 * 3_601 {
-                digits[at] = b'0' + (at / 4 / [1_000, 100, 10, 1][at % 4] % 10) as u8;
-                at += 1;
-            }
-            digits
-        };
-        match str::from_utf8(&DIGITS) {
-            Ok(text) => text,
-            Err(_) => "",
-        }
-    };
-    match wait.div_ceil(SECOND).max(1) {
-        seconds @ ..=3_600 => {
-            let end = 4 * seconds as usize + 4;
-            HeaderValue::from_static(&UP_TO_AN_HOUR[end - 1 - seconds.ilog10() as usize..end])
-        }
-        seconds => number_value(seconds),
-    }
-}
-
-#[inline]
-fn number_value(number: u64) -> HeaderValue {
-    value(itoa::Buffer::new().format(number).as_bytes())
-}
-
-/// All that is passed here is visible ASCII, or was a header value before.
-#[inline]
-fn value(text: &[u8]) -> HeaderValue {
-    HeaderValue::from_bytes(text).unwrap_or(const { HeaderValue::from_static("") })
+    number_value(wait.div_ceil(SECOND).max(1))
 }
