@@ -1,5 +1,6 @@
 //! [`Rules`](crate::Rules) from text, and the sources that such a text is watched in.
 
+mod file;
 mod parse;
 mod table;
 mod watch;

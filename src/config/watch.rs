@@ -1,8 +1,6 @@
 //! Keeps a layer's rules equal to a text that lives elsewhere.
 
 use std::{
-    fs::File,
-    io::Read,
     path::{Path, PathBuf},
     pin::pin,
     sync::Arc,
@@ -17,7 +15,7 @@ use tokio::{
 };
 use tracing::dispatcher;
 
-use super::{MAX_TEXT, parse::too_long};
+use super::file::read_file;
 use crate::{error::Error, layer::Handle};
 
 const POLL: Duration = Duration::from_millis(500);
@@ -77,7 +75,7 @@ impl Handle {
     #[cfg(feature = "redis")]
     pub fn watch_redis(
         &self,
-        store: &crate::RedisStore,
+        store: &crate::store::redis::RedisStore,
         key: impl Into<String>,
     ) -> Result<Watch, Error> {
         let source = Arc::new((store.clone(), key.into()));
@@ -88,12 +86,12 @@ impl Handle {
                 let cannot_read = |why: &dyn std::fmt::Display| {
                     Error::Text(format!("cannot read Redis key {key:?}: {why}"))
                 };
-                Some(match store.read(key, MAX_TEXT).await? {
+                Some(match store.read(key, super::MAX_TEXT).await? {
                     Ok(Some(bytes)) if bytes.is_empty() => {
                         Err(cannot_read(&"it is missing or empty"))
                     }
                     Ok(Some(bytes)) => String::from_utf8(bytes).map_err(|why| cannot_read(&why)),
-                    Ok(None) => Err(too_long()),
+                    Ok(None) => Err(super::parse::too_long()),
                     Err(why) => Err(cannot_read(&why)),
                 })
             }
@@ -146,30 +144,7 @@ impl Handle {
     }
 }
 
-impl crate::Rules {
-    /// Reads a rules file.
-    ///
-    /// # Errors
-    /// If it cannot be read, is over 16 MB, or holds a rule that cannot work.
-    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
-        read_file(path.as_ref())?.parse()
-    }
-}
-
 /// Ticks at once, and then one pause after each tick has been dealt with.
 fn polls() -> impl Stream<Item = ()> {
     stream::once(async {}).chain(stream::repeat(()).then(|()| time::sleep(POLL)))
-}
-
-fn read_file(path: &Path) -> Text {
-    let cannot_read =
-        |why: &dyn std::fmt::Display| Error::Text(format!("cannot read {}: {why}", path.display()));
-    let mut bytes = Vec::new();
-    let read =
-        File::open(path).and_then(|file| file.take(MAX_TEXT as u64 + 1).read_to_end(&mut bytes));
-    match read.map_err(|why| cannot_read(&why))? {
-        length if length > MAX_TEXT => Err(too_long()),
-        _ => String::from_utf8(bytes)
-            .map_err(|_| cannot_read(&"it is not UTF-8; save it in that encoding")),
-    }
 }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     key::{Form, Key},
-    limiter::{Held, Taken, Undecided, attempt::Attempt, verdict::Denial},
+    limiter::{Attempt, Held, Taken, Undecided, verdict::Denial},
 };
 
 /// A rule that can decide a request by itself.

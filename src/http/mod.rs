@@ -11,7 +11,9 @@ mod matcher;
 mod path;
 mod path_index;
 mod plain;
+mod read;
 mod refusal;
+mod reply;
 mod respond;
 mod rule;
 mod rule_set;
@@ -26,7 +28,7 @@ pub use self::{
     extract::{Extracted, KeyExtractor},
     fields::Headers,
     matcher::Match,
-    refusal::Reply,
+    reply::Reply,
     rule::{OnMissingKey, Rule},
     rules::Rules,
     source::{IntoKeySource, KeySource},

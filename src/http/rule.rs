@@ -7,7 +7,7 @@ use http::Method;
 use super::{
     count::Counted,
     matcher::Match,
-    refusal::Reply,
+    reply::Reply,
     source::{IntoKeySource, KeySource},
     view::RequestView,
 };

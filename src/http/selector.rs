@@ -13,9 +13,11 @@ use super::{
     extract::Extracted,
     matcher::{Matchers, Methods},
     path::Pattern,
-    refusal::{Canned, Rejection},
+    read::Known,
+    refusal::Rejection,
+    reply::Canned,
     rule::{Cost, OnMissingKey, Rule},
-    source::{AsyncExtractor, Extractors, KeySource, Known, Source},
+    source::{AsyncExtractor, Extractors, KeySource, Source},
     view::RequestView,
 };
 use crate::{

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     decision::Verdict,
     http::{AsyncExtractor, Extracted, Fields, Pass, RequestView, RuleSet, Selection},
-    limiter::{Check, Checks, attempt::Attempt, verdict},
+    limiter::{Attempt, Check, Checks, verdict},
 };
 
 #[derive(Debug)]

@@ -14,10 +14,7 @@ use super::{RateLimit, RateLimitLayer, waiting::Waiting};
 use crate::{
     decision::Refusal,
     key::Key,
-    limiter::{
-        Limiter, Receipt,
-        attempt::{self, Attempt, Reach},
-    },
+    limiter::{Attempt, Limiter, Reach, Receipt, advance},
 };
 
 /// Marks a [`RateLimitLayer`] for requests of type `R` that need not be HTTP.
@@ -100,7 +97,7 @@ impl<S: Service<R> + Clone, R> Service<R> for RateLimit<S, Keyed<R>> {
         let Terms { limiter, key, cost } = &*self.limits.0;
         let mut checks =
             limiter.checks(key(&request), cost.as_ref().map_or(1, |cost| cost(&request)));
-        let state = match attempt::advance(&mut checks, Reach::Whole) {
+        let state = match advance(&mut checks, Reach::Whole) {
             None => match Receipt::if_needed(&mut checks) {
                 Ok(receipt) => State::Running { future: self.inner.call(request), receipt },
                 Err(refusal) => State::Refused { refusal: Some(refusal) },

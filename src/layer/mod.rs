@@ -4,7 +4,7 @@ mod admission;
 mod body;
 mod builder;
 mod future;
-pub(crate) mod handle;
+mod handle;
 mod hold;
 mod keyed;
 mod registry;

@@ -17,10 +17,7 @@ use super::{
 };
 use crate::{
     http::{AsyncExtractor, Gets, Pass, RuleSet, Selection, Sole, Stop},
-    limiter::{
-        Check, Checks, Undecided,
-        attempt::{self, Attempt, Reach},
-    },
+    limiter::{Attempt, Check, Checks, Reach, Undecided, advance},
 };
 
 /// The service that a [`RateLimitLayer`](super::RateLimitLayer) makes.
@@ -154,7 +151,7 @@ impl<S: Clone> RateLimit<S> {
             return ResponseFuture::refused(rejection.response(&view));
         }
         let reach = if futures.is_empty() { Reach::Whole } else { Reach::Part };
-        let next = attempt::advance(&mut checks, reach);
+        let next = advance(&mut checks, reach);
         if next.is_some() || (reach == Reach::Part && !checks.iter().any(Check::refuses)) {
             drop(view);
             let attempt = Attempt::new(&mut checks, next, reach);

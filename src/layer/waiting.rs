@@ -4,7 +4,7 @@ use std::task::{Context, Poll, ready};
 
 use tower_service::Service;
 
-use crate::limiter::attempt::Attempt;
+use crate::limiter::Attempt;
 
 /// `Extra` is what its kind of service needs beside these.
 pub(super) struct Waiting<S, R, Extra> {

@@ -6,7 +6,8 @@ use std::{
 };
 
 use super::{
-    attempt::{Attempt, Next},
+    advance::Next,
+    attempt::Attempt,
     check::{Check, Needs},
     limit::{Limit, Rank, Tier},
     receipt::Held,

@@ -7,8 +7,8 @@ use tokio::sync::oneshot;
 
 use super::{
     limit::{Limit, Tier},
-    remote::Walk,
     verdict,
+    walk::Walk,
 };
 use crate::{
     algorithm::{Action, Kind, Reading, Step},

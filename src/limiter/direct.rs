@@ -6,15 +6,15 @@ use arc_swap::ArcSwap;
 use futures_util::future::join_all;
 
 use super::{
-    attempt::{self, Attempt, Reach},
+    advance::{Reach, advance},
+    attempt::Attempt,
     builder::LimiterBuilder,
     check::{Check, Checks, Paid, Stage},
     limit::Limit,
     permit::Permit,
     receipt::Receipt,
-    remote,
     validate::LONGEST,
-    verdict,
+    verdict, walk,
 };
 use crate::{
     algorithm::{Action, Kind, Reading},
@@ -143,7 +143,7 @@ impl Limiter {
             limiter.add_to(&mut checks, key, cost, permits.len() as u32);
             permits.push(Permit(None));
         }
-        if let Some(next) = attempt::advance(&mut checks, Reach::Whole) {
+        if let Some(next) = advance(&mut checks, Reach::Whole) {
             Attempt::finish(&mut checks, next).await;
         }
         verdict::allowed(&checks)?;
@@ -237,7 +237,7 @@ impl Limiter {
         if let Some((check, patience)) = checks.first_mut().zip(patience) {
             check.wait_up_to(patience);
         }
-        if let Some(next) = attempt::advance(&mut checks, Reach::Whole) {
+        if let Some(next) = advance(&mut checks, Reach::Whole) {
             Attempt::finish(&mut checks, next).await;
         }
         Permit::of(&mut checks)
@@ -269,7 +269,7 @@ async fn apply(check: &Check<'_>, action: Action) -> Result<Reading, StoreError>
         mirror::record(table, id, &step.with(action), &answer);
         Ok(answer.reading)
     }));
-    Ok(remote::sum(readings.await.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter()))
+    Ok(walk::sum(readings.await.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter()))
 }
 
 impl fmt::Debug for Limiter {

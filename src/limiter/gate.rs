@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::limit::Context;
+use super::context::Context;
 use crate::{
     algorithm::adaptive::{Controller, FIRST, Share},
     clock::Clock,

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use ahash::HashMap;
 
 use super::{
-    gate::{Gate, LoadSignal},
+    context::Context,
+    gate::Gate,
     line::Lines,
-    observer::{Observer, Reporter},
+    observer::Reporter,
     remote::Remote,
     spec::{Keying, Spec},
 };
@@ -18,19 +19,10 @@ use crate::{
     key::Key,
     quota::Quota,
     store::{
-        Space, Store,
+        Space,
         local::{MAX_KEYS, Plain, Table},
     },
 };
-
-/// What all the limits of one layer have in common.
-#[derive(Debug, Clone)]
-pub(crate) struct Context {
-    pub store: Option<Arc<dyn Store>>,
-    pub clock: Clock,
-    pub observer: Arc<Observer>,
-    pub load: Option<LoadSignal>,
-}
 
 /// The part of a limit that outlives a reload.
 #[derive(Debug)]

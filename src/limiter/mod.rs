@@ -1,12 +1,15 @@
 //! Several limits, one verdict, all or nothing. Nothing here knows of HTTP.
 //!
-//! A `Spec` is built into a `Limit`. Each request makes one `Check` for each limit that applies, and an
-//! `attempt` carries those to a verdict. A check that has to be settled later becomes a `Receipt`.
+//! A `Spec` is built into a `Limit`. Each request makes one `Check` for each limit that applies, and
+//! `advance` or an `Attempt` carries those to a verdict. A check that has to be settled later becomes a
+//! `Receipt`. A charge that is a request's whole verdict can do without a check: see `alone`.
 
+mod advance;
 mod alone;
-pub(crate) mod attempt;
+mod attempt;
 mod builder;
 mod check;
+mod context;
 mod direct;
 mod gate;
 mod limit;
@@ -19,14 +22,17 @@ mod remote;
 mod spec;
 mod validate;
 pub(crate) mod verdict;
+mod walk;
 mod watchdog;
 
 pub(crate) use self::{
+    advance::{Reach, advance},
     alone::{Taken, Undecided},
-    builder::{Surroundings, surroundings_setters},
+    attempt::Attempt,
     check::{Check, Checks},
+    context::{Context, Surroundings, surroundings_setters},
     gate::LoadSignal,
-    limit::{Context, Limit, Standing},
+    limit::{Limit, Standing},
     observer::{Hook, Observer},
     receipt::{Held, Receipt},
     spec::{Keying, Spec, spec_setters},

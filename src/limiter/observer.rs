@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use super::{limit::Context, offenders::Offenders};
+use super::{context::Context, offenders::Offenders};
 use crate::{
     clock::{Clock, SECOND},
     decision::{Event, Outcome},

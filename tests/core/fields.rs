@@ -157,3 +157,17 @@ fn more_policies_than_are_kept_for_sharing_each_keep_their_own_text() {
         }
     }
 }
+
+#[test]
+fn lists_of_any_length_are_written_whole() {
+    let widest = Quota::new(u32::MAX, std::time::Duration::from_secs(3_000 * 86_400));
+    for (count, length) in [(2, 1), (4, 1), (5, 1), (40, 1), (2, 120), (40, 120)] {
+        let names: Vec<_> = (0..count).map(|n| format!("{}{n}", "x".repeat(length))).collect();
+        let response =
+            now(send(&layer(names.iter().map(|name| Rule::new(name, widest))), get("/")));
+        let left = i64::from(u32::MAX) - 1;
+        let each = |numbers| names.iter().map(|name| (name.clone(), numbers)).collect::<Vec<_>>();
+        assert_eq!(policies(&response), each([u32::MAX.into(), 3_000 * 86_400]));
+        assert_eq!(states(&response), each([left, 1]));
+    }
+}

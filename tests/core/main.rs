@@ -7,6 +7,7 @@ mod address;
 mod algorithms;
 mod extractors;
 mod fields;
+mod floors;
 mod grpc;
 mod keyed;
 mod keys;

@@ -3,7 +3,7 @@
 use axum::{Router, body::Body, routing};
 use http::{Method, request::Builder};
 use tower::ServiceExt;
-use tower_quota::{Match, Quota, Rule};
+use tower_quota::{Match, Quota, RateLimitLayerBuilder, Rule};
 
 use crate::{
     setup::*,
@@ -114,11 +114,18 @@ fn a_get_rule_covers_head() {
     assert_eq!(covered(Method::POST), [false, false, true]);
 }
 
+/// A closed layer with this many exemptions that no test's request matches.
+fn among(others: usize) -> RateLimitLayerBuilder {
+    let other =
+        |n| Match::new().path(format!("/other/{n}")).path("/healthz").methods([Method::PUT]);
+    (0..others).map(other).fold(builder([closed()]), RateLimitLayerBuilder::exempt)
+}
+
 #[test]
 fn a_favour_needs_both_the_raw_and_the_normal_path() {
     let public = Match::new().path("/public/{*rest}").path("/healthz");
-    let exempt = builder([closed()]).exempt(public.clone()).build().unwrap();
-    for layer in [exempt, layer([closed().except(public)])] {
+    let exempt = |others| among(others).exempt(public.clone()).build().unwrap();
+    for layer in [exempt(0), exempt(50), layer([closed().except(public.clone())])] {
         for (path, expected) in [
             ("/healthz", 200),
             ("/healthz?full", 200),
@@ -137,11 +144,16 @@ fn a_favour_needs_both_the_raw_and_the_normal_path() {
 #[test]
 fn all_that_an_exemption_gives_must_match() {
     let probe = Match::new().path("/healthz").methods([Method::GET]).ips(["203.0.113.0/24"]);
-    let layer = builder([closed()]).exempt(probe).build().unwrap();
-    let exempt = now(send(&layer, get("/healthz")));
-    assert_eq!((exempt.status().as_u16(), exempt.headers().len()), (200, 0));
-    for near_miss in [get("/"), get("/healthz").method("POST"), request(OTHER, "/healthz")] {
-        assert_eq!(code(&layer, near_miss), 429);
+    for others in [0, 50] {
+        let pathless = Match::new().methods([Method::OPTIONS]);
+        let layer = among(others).exempt(probe.clone()).exempt(pathless).build().unwrap();
+        for exempt in [get("/healthz"), get("/").method("OPTIONS")] {
+            let exempt = now(send(&layer, exempt));
+            assert_eq!((exempt.status().as_u16(), exempt.headers().len()), (200, 0));
+        }
+        for near_miss in [get("/"), get("/healthz").method("POST"), request(OTHER, "/healthz")] {
+            assert_eq!(code(&layer, near_miss), 429);
+        }
     }
 }
 

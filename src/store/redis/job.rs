@@ -1,9 +1,11 @@
-//! A caller's charges on their way through a queue.
+//! A caller's charges on their way through a queue, and the caller's wait for them.
+
+use std::{sync::Arc, time::Duration};
 
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
-use super::layout::Name;
+use super::{deadline::within, home::Home, layout::Name};
 use crate::{
     algorithm::Step,
     store::{Answers, StoreError},
@@ -38,5 +40,37 @@ impl Job {
     pub(super) fn fail(mut self, error: StoreError) {
         let answers = vec![Err(error); self.parts.len()];
         self.finish(answers);
+    }
+}
+
+pub(super) fn unavailable(charges: usize) -> Answers {
+    vec![Err(StoreError::Unavailable); charges]
+}
+
+/// The caller's end of a job.
+pub(super) struct Awaited {
+    answers: oneshot::Receiver<Answers>,
+    charges: usize,
+}
+
+impl Awaited {
+    pub(super) fn new(charges: usize) -> (oneshot::Sender<Answers>, Self) {
+        let (caller, answers) = oneshot::channel();
+        (caller, Self { answers, charges })
+    }
+
+    /// The answers, if the job has ended.
+    pub(super) fn now(&mut self) -> Option<Answers> {
+        match self.answers.try_recv() {
+            Ok(answers) => Some(answers),
+            Err(oneshot::error::TryRecvError::Closed) => Some(unavailable(self.charges)),
+            Err(oneshot::error::TryRecvError::Empty) => None,
+        }
+    }
+
+    /// No answer may mean that nobody drives the store's `home`.
+    pub(super) async fn within(self, deadline: Duration, home: Arc<Home>) -> Answers {
+        let answers = within(deadline, self.answers).await.inspect_err(|_| home.leave_if_idle());
+        answers.ok().and_then(Result::ok).unwrap_or_else(|| unavailable(self.charges))
     }
 }

@@ -1,7 +1,7 @@
 //! The shared store in Redis.
 //!
 //! A charge becomes a `job`; the `fleet` of servers routes it to a `link`, whose lanes pack what is
-//! queued into a `script` call.
+//! queued into a `script` call. An `exchange` sends that and hands out the answers.
 
 mod builder;
 mod connection;
@@ -23,13 +23,17 @@ mod settings;
 use std::{
     fmt,
     sync::{Arc, Once, atomic::Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use tokio::sync::oneshot;
 
 pub use self::builder::RedisStoreBuilder;
-use self::{fleet::Fleet, home::Home, job::Job, settings::Settings};
+use self::{
+    fleet::Fleet,
+    job::{Awaited, Job, unavailable},
+    settings::Settings,
+};
 use super::{Answers, Charge, Charging, Store, StoreError};
 use crate::error::Error;
 
@@ -104,7 +108,7 @@ impl RedisStore {
         }
         let mut command = redis::cmd("EVAL");
         command.arg(include_str!("lua/read.lua")).arg(1).arg(key).arg(limit);
-        let patience = Duration::from_secs(5);
+        let patience = std::time::Duration::from_secs(5);
         match link.side.query(&self.0.settings, &command, patience).await {
             Ok(value) => Some(Ok(value)),
             Err(connection::Fault::Reply(reply)) => Some(Err(reply)),
@@ -130,7 +134,7 @@ impl Store for RedisStore {
             });
             return Charging::Ready(unavailable(count));
         }
-        let (caller, mut answered) = oneshot::channel();
+        let (caller, mut awaited) = Awaited::new(count);
         let (job, deadline) = (self.job(&charges, Some(caller)), self.0.settings.deadline);
         if let Some(mut loan) = self.0.lend(job.slot) {
             let (call, home) = (loan.call(job), self.0.home.clone());
@@ -138,21 +142,16 @@ impl Store for RedisStore {
                 let start = Instant::now();
                 loan.carry(call).await;
                 drop(loan);
-                match known(&mut answered, count) {
+                match awaited.now() {
                     Some(answers) => answers,
-                    None => {
-                        awaited(answered, count, deadline.saturating_sub(start.elapsed()), home)
-                            .await
-                    }
+                    None => awaited.within(deadline.saturating_sub(start.elapsed()), home).await,
                 }
             }));
         }
         self.0.send(job);
-        match known(&mut answered, count) {
+        match awaited.now() {
             Some(answers) => Charging::Ready(answers),
-            None => {
-                Charging::Pending(Box::pin(awaited(answered, count, deadline, self.0.home.clone())))
-            }
+            None => Charging::Pending(Box::pin(awaited.within(deadline, self.0.home.clone()))),
         }
     }
 
@@ -168,30 +167,6 @@ impl Store for RedisStore {
     fn nodes(&self) -> u32 {
         self.0.nodes.load(Relaxed)
     }
-}
-
-fn unavailable(count: usize) -> Answers {
-    vec![Err(StoreError::Unavailable); count]
-}
-
-/// The answers to a job of `count` charges, if it has ended.
-fn known(answered: &mut oneshot::Receiver<Answers>, count: usize) -> Option<Answers> {
-    match answered.try_recv() {
-        Ok(answers) => Some(answers),
-        Err(oneshot::error::TryRecvError::Closed) => Some(unavailable(count)),
-        Err(oneshot::error::TryRecvError::Empty) => None,
-    }
-}
-
-async fn awaited(
-    answered: oneshot::Receiver<Answers>,
-    count: usize,
-    deadline: Duration,
-    home: Arc<Home>,
-) -> Answers {
-    let answers = deadline::within(deadline, answered).await;
-    let answers = answers.inspect_err(|_| home.leave_if_idle());
-    answers.ok().and_then(Result::ok).unwrap_or_else(|| unavailable(count))
 }
 
 impl fmt::Debug for RedisStore {
