@@ -14,6 +14,7 @@ use tower_service::Service;
 use super::{
     admission::{Admission, Deciding},
     body::ResponseBody,
+    drain::drain,
     hold::Hold,
     waiting::Waiting,
 };
@@ -43,7 +44,7 @@ pin_project! {
     }
 }
 
-impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
+impl<S: Service<Request<B>>, B: 'static> ResponseFuture<S, B> {
     #[inline]
     pub(super) fn running(future: S::Future, admission: Admission) -> Self {
         Self { state: State::Running { future, admission } }
@@ -58,7 +59,8 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     }
 
     #[inline]
-    pub(super) fn refused(response: Response<Bytes>) -> Self {
+    pub(super) fn refused(response: Response<Bytes>, request: &mut Request<B>) -> Self {
+        drain(request);
         Self { state: State::Refused { response } }
     }
 
@@ -67,7 +69,7 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     }
 }
 
-impl<S, B, ResBody> Future for ResponseFuture<S, B>
+impl<S, B: 'static, ResBody> Future for ResponseFuture<S, B>
 where
     S: Service<Request<B>, Response = Response<ResBody>>,
 {
@@ -107,7 +109,7 @@ where
                         return Poll::Pending;
                     };
                     let next = match ready!(extra.poll(attempt, request, cx)) {
-                        Some(response) => State::Refused { response },
+                        Some(response) => ResponseFuture::<S, B>::refused(response, request).state,
                         None => {
                             let future = ready!(waiting.poll_call(cx))?;
                             State::Running { future, admission: waiting.extra.take_admission() }

@@ -3,6 +3,7 @@
 mod admission;
 mod body;
 mod builder;
+mod drain;
 mod future;
 mod handle;
 mod hold;

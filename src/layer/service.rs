@@ -30,7 +30,7 @@ pub struct RateLimit<S, K = Http> {
     pub(super) limits: K,
 }
 
-impl<S, ReqBody, ResBody> Service<Request<ReqBody>> for RateLimit<S>
+impl<S, ReqBody: 'static, ResBody> Service<Request<ReqBody>> for RateLimit<S>
 where
     S: Service<Request<ReqBody>, Response = Response<ResBody>> + Clone,
 {
@@ -44,14 +44,15 @@ where
     }
 
     #[inline]
-    fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
+    fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
         if let Some(plain) = self.limits.0.plain()
             && let Some((gets, denial)) = plain.decide(&request)
         {
             return match denial {
-                Some(denial) => {
-                    ResponseFuture::refused(plain.refuse(&request, denial, gets.fields))
-                }
+                Some(denial) => ResponseFuture::refused(
+                    plain.refuse(&request, denial, gets.fields),
+                    &mut request,
+                ),
                 None => ResponseFuture::passing(|| self.inner.call(request), gets),
             };
         }
@@ -61,7 +62,7 @@ where
 
 impl<S: Clone> RateLimit<S> {
     #[inline(never)]
-    fn call_by_rules<B>(&mut self, request: Request<B>) -> ResponseFuture<S, B>
+    fn call_by_rules<B: 'static>(&mut self, mut request: Request<B>) -> ResponseFuture<S, B>
     where
         S: Service<Request<B>>,
     {
@@ -74,11 +75,14 @@ impl<S: Clone> RateLimit<S> {
             Some(sole) if !shared.needs_checks() => match sole.decide(&view, &mut gets) {
                 Ok(()) => {}
                 Err(Stop::Denied(denial)) => {
-                    return ResponseFuture::refused(sole.refuse(&view, denial, gets.fields));
+                    let response = sole.refuse(&view, denial, gets.fields);
+                    drop(view);
+                    return ResponseFuture::refused(response, &mut request);
                 }
                 Err(Stop::Keyless(keyless)) => {
                     if let Some(response) = sole.reject(&view, keyless) {
-                        return ResponseFuture::refused(response);
+                        drop(view);
+                        return ResponseFuture::refused(response, &mut request);
                     }
                 }
                 Err(Stop::Undecided(undecided)) => {
@@ -97,7 +101,7 @@ impl<S: Clone> RateLimit<S> {
     }
 
     #[inline(never)]
-    fn wait_for_store<B>(
+    fn wait_for_store<B: 'static>(
         &mut self,
         rules: &Arc<RuleSet>,
         sole: Sole<'_>,
@@ -133,7 +137,7 @@ impl<S: Clone> RateLimit<S> {
     }
 
     #[inline(never)]
-    fn call_with_checks<B>(
+    fn call_with_checks<B: 'static>(
         &mut self,
         rules: &Arc<RuleSet>,
         selected: &[u32],
@@ -148,7 +152,9 @@ impl<S: Clone> RateLimit<S> {
         if let Err(rejection) =
             rules.collect(selected, &view, Pass::First(&mut futures), &mut checks)
         {
-            return ResponseFuture::refused(rejection.response(&view));
+            let response = rejection.response(&view);
+            drop(view);
+            return ResponseFuture::refused(response, &mut request);
         }
         let reach = if futures.is_empty() { Reach::Whole } else { Reach::Part };
         let next = advance(&mut checks, reach);
@@ -158,7 +164,8 @@ impl<S: Clone> RateLimit<S> {
             return ResponseFuture::waiting(self.wait(rules, attempt, futures, request));
         }
         if let Some(response) = admission::refusal(shared, rules, &view, &checks) {
-            return ResponseFuture::refused(response);
+            drop(view);
+            return ResponseFuture::refused(response, &mut request);
         }
         drop(view);
         let admission = admission::admit(shared, rules, request.extensions_mut(), &mut checks);
