@@ -13,11 +13,11 @@ use http::{HeaderValue, Request, Response, Uri, header::CONTENT_TYPE};
 use tower::{Layer, limit::ConcurrencyLimitLayer, service_fn};
 use tower_governor::key_extractor::SmartIpKeyExtractor;
 use tower_quota::{
-    Algorithm, Breaker, Headers, Limiter, Match, Quota, RateLimitLayer, RateLimitLayerBuilder,
-    Rule, Rules, extract,
+    Algorithm, Breaker, Headers, Limiter, LimiterBuilder, Match, Quota, RateLimitLayer,
+    RateLimitLayerBuilder, Rule, Rules, extract,
 };
 use tower_quota_benchmarks::{
-    layers::{Bare, GENEROUS, address, builder, ours, request, rule},
+    layers::{self, Bare, GENEROUS, address, builder, ours, request, rule},
     race::{Runner, added, at_once, call, each, expecting},
     row,
     table::{at_most, heading, ns, times},
@@ -27,11 +27,12 @@ use tower_quota_benchmarks::{
 const KEYS: u32 = 10_000;
 
 fn main() {
-    let sections: [(&str, fn()); 5] = [
+    let sections: [(&str, fn()); 6] = [
         ("features", features),
         ("inputs", inputs),
         ("rules", rules),
         ("interfaces", interfaces),
+        ("limiter", without_http),
         ("waiters", waiters),
     ];
     sections.into_iter().filter(|(name, _)| wanted(name)).for_each(|(_, section)| section());
@@ -209,6 +210,12 @@ fn interfaces() {
         [routed(router().layer(layer())), routed(router().layer(tower_governor!(use_headers())))];
     beside("axum `Router`, with headers", routed(router()), layered);
 
+    let reloaded = layer();
+    reloaded.handle().reload(Rules::new().rule(rule())).unwrap();
+    let peer = expecting(200, layers::tower_governor_with_headers(), request);
+    let runners = [expecting(200, reloaded.layer(Bare), request), peer];
+    beside("after a reload, with headers", expecting(200, Bare, request), runners);
+
     let typed = || {
         tower::ServiceExt::<Request<Body>>::map_response(Bare, |mut response: Response<Body>| {
             response
@@ -255,19 +262,36 @@ fn interfaces() {
     let [allowed, refused] = added(KEYS, expecting(200, Bare, grpc), runners);
     row!("gRPC, with headers", ns(allowed), "", "");
     row!("gRPC, refused with `RetryInfo`", ns(refused), "", "");
+}
 
-    let mut bare = service_fn(|client: u32| ready(Ok::<_, Infallible>(client)));
-    let mut keyed =
-        RateLimitLayer::keyed(Limiter::new(GENEROUS), |client: &u32| address(*client)).layer(bare);
-    let limiter = Limiter::new(GENEROUS);
-    let runners = [
-        each(move |client| _ = black_box(call(&mut keyed, client))),
-        each(move |client| assert!(black_box(&at_once(limiter.check(address(client)))).is_ok())),
+fn without_http() {
+    heading("Without HTTP, 10,000 keys", &["Rule", "`keyed`", "`Limiter::check`"]);
+    let hourly =
+        |algorithm| Limiter::builder("a").limit(Quota::per_hour(100_000)).algorithm(algorithm);
+    let leaky = || hourly(Algorithm::LeakyBucket).limit(Quota::per_second(4_000_000_000));
+    let cases: [(&str, &dyn Fn() -> LimiterBuilder); 6] = [
+        ("token bucket", &|| Limiter::builder("a").limit(GENEROUS)),
+        ("leaky bucket, no wait", &leaky),
+        ("fixed window", &|| hourly(Algorithm::FixedWindow)),
+        ("sliding window", &|| hourly(Algorithm::SlidingWindow)),
+        ("sliding log", &|| hourly(Algorithm::SlidingLog)),
+        ("`in_flight`", &|| Limiter::builder("a").in_flight(100)),
     ];
-    let [keyed, limiter] =
-        added(KEYS, each(move |client| _ = black_box(call(&mut bare, client))), runners);
-    row!("`keyed`", ns(keyed), "", "");
-    row!("`Limiter::check`", ns(limiter), "", "");
+    for (case, builder) in cases {
+        let [for_keyed, limiter] = [(); 2].map(|()| builder().build().unwrap());
+        let mut bare = service_fn(|client: u32| ready(Ok::<_, Infallible>(client)));
+        let mut keyed =
+            RateLimitLayer::keyed(for_keyed, |client: &u32| address(*client)).layer(bare);
+        let runners = [
+            each(move |client| _ = black_box(call(&mut keyed, client))),
+            each(move |client| {
+                assert!(black_box(&at_once(limiter.check(address(client)))).is_ok())
+            }),
+        ];
+        let [keyed, limiter] =
+            added(KEYS, each(move |client| _ = black_box(call(&mut bare, client))), runners);
+        row!(case, ns(keyed), ns(limiter));
+    }
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -3,12 +3,17 @@
 mod load;
 mod peers;
 
-use std::{slice, time::Duration};
+use std::{net::SocketAddr, slice, time::Duration};
 
+use axum::{body::Body, extract::ConnectInfo};
+use http::{Request, Response};
 use tokio::runtime;
-use tower_quota::{Algorithm, Headers, OnStoreError, Quota, RateLimitLayer, RedisStore, Rule};
+use tower::{Layer, service_fn};
+use tower_quota::{
+    Algorithm, Headers, Limiter, OnStoreError, Quota, RateLimitLayer, RedisStore, Rule,
+};
 use tower_quota_benchmarks::{
-    layers::{builder, ours},
+    layers::{Bare, builder, ours},
     row,
     support::redis::{Cluster, Redis},
     table::{at_least, at_most, heading, ns, times},
@@ -28,8 +33,11 @@ const TEN_MILLION: Quota = Quota::per_second(10_000_000);
 /// The peer sends no headers but `Retry-After`, so nor do we.
 fn shared(url: &str, rules: impl IntoIterator<Item = Rule>) -> Caller {
     let rules = rules.into_iter().map(|rule| rule.on_store_error(OnStoreError::Deny)).collect();
-    let store = RedisStore::builder(url).deadline(Duration::from_secs(5)).open().unwrap();
-    caller(ours(RateLimitLayer::builder().rules(rules).store(store).headers(Headers::None)))
+    caller(ours(RateLimitLayer::builder().rules(rules).store(store(url)).headers(Headers::None)))
+}
+
+fn store(url: &str) -> RedisStore {
+    RedisStore::builder(url).deadline(Duration::from_secs(5)).open().unwrap()
 }
 
 fn one(url: &str, quota: Quota) -> Caller {
@@ -61,6 +69,9 @@ fn main() {
     one_thread.block_on(compare("One thread, against tower-rate-limit-redis", &redis));
     if wanted("algorithms") {
         one_thread.block_on(algorithms(&redis));
+    }
+    if wanted("interfaces") {
+        one_thread.block_on(interfaces(&redis));
     }
     let two_threads =
         runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
@@ -199,5 +210,27 @@ async fn algorithms(redis: &Redis) {
             format!("{bytes:.0}"),
             format!("{:.2}", alone.calls_a_decision)
         );
+    }
+}
+
+async fn interfaces(redis: &Redis) {
+    heading("Each interface, 100,000 keys", &["Interface", "Decisions", "p99"]);
+    let url = &redis.url();
+    let limiter = |name: &str| {
+        let builder = Limiter::builder(name).limit(ROOMY).on_store_error(OnStoreError::Deny);
+        builder.store(store(url)).build().unwrap()
+    };
+    let peer =
+        |request: &Request<Body>| request.extensions().get::<ConnectInfo<SocketAddr>>().unwrap().0;
+    let direct = limiter("direct");
+    let direct = service_fn(move |request| {
+        let (limiter, key) = (direct.clone(), peer(&request));
+        async move { limiter.check(key).await.map(|_| Response::new(())) }
+    });
+    let keyed = RateLimitLayer::keyed(limiter("keyed"), peer).layer(Bare);
+    let all =
+        race(slice::from_ref(redis), MANY, [one(url, ROOMY), caller(keyed), caller(direct)]).await;
+    for (name, figures) in ["the layer", "`keyed`", "`Limiter::check`"].into_iter().zip(all) {
+        row!(name, rate(&figures), format!("{:.2} ms", figures.p99_ms));
     }
 }
