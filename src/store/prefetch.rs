@@ -66,18 +66,20 @@ impl Prefetcher {
     }
 
     /// Pays for a request from the key's lease. `waits` counts the renewals that it has awaited.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn spend(self: &Arc<Self>, key: &Key, id: Id, step: &Step, waits: u16) -> Leased {
         let Step { ref pace, cost, .. } = *step;
         let life = lease::life(pace);
         if life < pace.refill(2) || !self.fits_a_shard(step) {
             return Leased::Exact;
         }
-        let (leased, ask) = self.table.edit(id, pace, |entry, now| {
+        // These are set in place, since moving them out of the table's call is slow.
+        let (mut leased, mut ask) = (Leased::Exact, None);
+        self.table.edit(id, pace, |entry, now| {
             let prefetch = self.prefetch(entry, now);
-            let (spend, ask) = prefetch.lease.spend(pace, life, cost, waits, now);
+            let spend = prefetch.lease.spend(pace, life, cost, waits, now, &mut ask);
             prefetch.idle_at = prefetch.lease.idle_at(now);
-            let leased = match spend {
+            leased = match spend {
                 Spend::Paid(lapses) => Leased::Decided(Reading {
                     allowed: true,
                     remaining: prefetch.lease.remaining().min(pace.burst),
@@ -99,7 +101,6 @@ impl Prefetcher {
                 Spend::Await | Spend::Exact => Leased::Exact,
             };
             entry.throttled |= spend == Spend::Refused;
-            (leased, ask)
         });
         if let Some(ask) = ask {
             self.renew(key, id, *pace, ask);

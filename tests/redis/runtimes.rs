@@ -2,7 +2,8 @@
 
 use futures_util::FutureExt;
 use tokio::runtime::{Builder, Handle, Runtime};
-use tower_quota::{Quota, Reason, RedisStore};
+use tower::{Layer, Service, service_fn};
+use tower_quota::{Quota, RateLimitLayer, Reason, RedisStore};
 
 use crate::{
     common::*,
@@ -46,6 +47,11 @@ fn a_store_leaves_a_runtime_that_nobody_drives() {
     let store = RedisStore::builder(redis.url()).deadline(SECOND).open().unwrap();
     let limiter = strict("api", Quota::per_day(10), &store).build().unwrap();
     first.block_on(reaches_redis(&limiter));
+    // A request that is begun on the one and awaited on the other still has its deadline.
+    let layer = RateLimitLayer::keyed(limiter.clone(), |_: &()| "bob");
+    let mut service = layer.layer(service_fn(async |()| Ok::<_, ()>(())));
+    let begun = first.block_on(async { Some(service.call(())) }).unwrap();
+    assert!(second.block_on(begun).is_err());
     second.block_on(reaches_redis(&limiter));
     drop(first);
     assert_eq!(second.block_on(admitted(&limiter, "ann", 20)), 10);

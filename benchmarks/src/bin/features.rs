@@ -20,7 +20,7 @@ use tower_quota_benchmarks::{
     layers::{self, Bare, GENEROUS, address, builder, ours, request, rule},
     race::{Runner, added, at_once, call, each, expecting},
     row,
-    table::{at_most, heading, ns, times},
+    table::{at_most, heading, median, ns, times},
     tower_governor, wanted,
 };
 
@@ -298,14 +298,18 @@ fn without_http() {
 async fn waiters() {
     heading("Waiters for one lock, served in order", &["Waiters", "Time for each"]);
     for count in [100, 1_000, 10_000] {
-        let lock = Limiter::builder("lock").in_flight(1).build().unwrap();
-        let (held, start) = (lock.check("key").await, Instant::now());
-        let mut tasks = tokio::task::JoinSet::new();
-        for lock in vec![lock; count] {
-            tasks.spawn(async move { lock.wait("key").await.map(drop).unwrap() });
+        let mut rounds = Vec::new();
+        for _ in 0..9 {
+            let lock = Limiter::builder("lock").in_flight(1).build().unwrap();
+            let (held, start) = (lock.check("key").await, Instant::now());
+            let mut tasks = tokio::task::JoinSet::new();
+            for lock in vec![lock; count] {
+                tasks.spawn(async move { lock.wait("key").await.map(drop).unwrap() });
+            }
+            tasks.spawn(async move { drop(held) });
+            tasks.join_all().await;
+            rounds.push(start.elapsed().as_nanos() as f64 / count as f64);
         }
-        tasks.spawn(async move { drop(held) });
-        tasks.join_all().await;
-        row!(count, ns(start.elapsed().as_nanos() as f64 / count as f64));
+        row!(count, ns(median(rounds)));
     }
 }

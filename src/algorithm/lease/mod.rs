@@ -111,7 +111,8 @@ impl Lease {
         }
     }
 
-    /// Pays for a request if it can. `waits` counts the renewals that it has awaited.
+    /// Pays for a request if it can, and sets `ask` if a renewal is due. `waits` counts the renewals that
+    /// the request has awaited.
     #[inline]
     pub(crate) fn spend(
         &mut self,
@@ -120,21 +121,25 @@ impl Lease {
         cost: u32,
         waits: u16,
         now: u64,
-    ) -> (Spend, Option<Ask>) {
+        ask: &mut Option<Ask>,
+    ) -> Spend {
         if waits == 0 {
             self.demand.note(cost, life, now);
         }
         self.drop_lapsed(now);
         if self.held() < cost.max(1) {
-            return self.run_out(pace, life, cost, waits, now);
+            *ask = self.ask(pace, cost, life, now);
+            return self.run_out(life, cost, waits, now);
         }
         let [older, newer] = &mut self.batches;
         let lapses = if older.tokens > 0 { older.lapses } else { newer.lapses };
         let first = older.tokens.min(cost);
         older.tokens -= first;
         newer.tokens -= cost - first;
-        let due = older.tokens == 0 && newer.tokens < self.low;
-        (Spend::Paid(lapses), if due { self.ask(pace, cost, life, now) } else { None })
+        if older.tokens == 0 && newer.tokens < self.low {
+            *ask = self.ask(pace, cost, life, now);
+        }
+        Spend::Paid(lapses)
     }
 
     /// The node's own refusal of `cost`, if it knows that the quota is used up.
@@ -227,19 +232,11 @@ impl Lease {
     }
 
     #[inline]
-    fn run_out(
-        &mut self,
-        pace: &Pace,
-        life: u64,
-        cost: u32,
-        waits: u16,
-        now: u64,
-    ) -> (Spend, Option<Ask>) {
-        let ask = self.ask(pace, cost, life, now);
+    fn run_out(&mut self, life: u64, cost: u32, waits: u16, now: u64) -> Spend {
         let resting = self.shards.all_resting(now);
         // Over a slow link a node may never be done asking its empty shards.
         let impatient = u64::from(waits) * self.round_trip() >= life / 4;
-        let spend = if self.late == LATE {
+        if self.late == LATE {
             Spend::Exact
         } else if self.shards.all_empty() && (resting || impatient) {
             Spend::Refused
@@ -250,8 +247,7 @@ impl Lease {
             self.shards.pick_silent().map_or(Spend::Exact, Spend::Unanswered)
         } else {
             Spend::Exact
-        };
-        (spend, ask)
+        }
     }
 
     #[inline]

@@ -59,7 +59,10 @@ impl Policy {
     /// `next` is the nanoseconds until there is more than `remaining`.
     #[inline(always)]
     pub(super) fn state(&self, remaining: u32, next: u64) -> State {
-        let seconds = next.div_ceil(SECOND).min(u64::from(NO_RESET) - 1) as u32;
+        let seconds = match next {
+            1..=SECOND => 1,
+            _ => next.div_ceil(SECOND).min(u64::from(NO_RESET) - 1) as u32,
+        };
         State { remaining, seconds: if self.resets { seconds } else { NO_RESET } }
     }
 

@@ -89,7 +89,12 @@ impl Packing {
                 let lane = self.lanes.get_mut(tag.lane());
                 let lane = lane.filter(|lane| lane.interval == step.pace.span)?;
                 let mut account = lane.unpack(*arrival, now);
-                let (reading, keep) = account.run_by(step, now, |it| gcra.wait(it.debt, cost));
+                let (reading, keep) = account.run_by(
+                    step,
+                    now,
+                    #[inline(always)]
+                    |it| gcra.wait(it.debt, cost),
+                );
                 if keep {
                     *arrival = lane.pack(&account);
                 } else if throttles(step, &reading) {

@@ -13,6 +13,8 @@ use crate::algorithm::{Pace, Reading, Step};
 /// Eviction takes the best of this many keys that were never refused, among at most `SEARCH` buckets.
 const SAMPLE: usize = 8;
 const SEARCH: usize = 512;
+/// Shards of up to this many buckets are taken to be in the processor's cache.
+const CACHED: usize = 256;
 
 #[derive(Debug)]
 pub(super) struct Shard {
@@ -160,8 +162,10 @@ fn find(slots: &mut HashTable<Slot>, id: Id) -> Option<&mut Slot> {
     let hash = Tag::new(id, 0, false).hash();
     // A key lies in or next to its first bucket. Reading that one now makes a big table's two cache
     // misses overlap, where the search would have the second wait for the first.
-    let first = slots.get_bucket(hash as usize & (slots.num_buckets() - 1));
-    std::hint::black_box(first.map_or(0, |slot| slot.tag().lane()));
+    if slots.num_buckets() > CACHED {
+        let first = slots.get_bucket(hash as usize & (slots.num_buckets() - 1));
+        std::hint::black_box(first.map_or(0, |slot| slot.tag().lane()));
+    }
     slots.find_mut(hash, |slot| slot.tag().is(id))
 }
 

@@ -116,10 +116,10 @@ impl Fleet {
         })
     }
 
-    /// The link for `slot`, if it is idle and its connection is on the caller's runtime.
+    /// The link for `slot`, if it is idle.
     #[inline]
     pub(super) fn lend(&self, slot: u16) -> Option<Loan> {
-        route(&self.routes.load(), slot)?.lend().filter(|_| self.home.is_here())
+        route(&self.routes.load(), slot)?.lend()
     }
 
     #[inline(always)]

@@ -236,10 +236,14 @@ impl Loan {
         vec![Call::new(vec![job], &self.busy.0.hasher)]
     }
 
-    /// Tries the call once. If Redis turns it away unrun, it is left to the lanes.
-    pub(super) async fn carry(&mut self, calls: Vec<Call>) {
+    /// Tries the call once. It is left to the lanes if Redis turns it away unrun, or if the caller is not
+    /// `at_home` on the link's runtime, which may stand still with the connection and the timer.
+    pub(super) async fn carry(&mut self, calls: Vec<Call>, at_home: bool) {
         let Self { busy: Busy(link), open } = self;
         let queue = |jobs: Vec<Job>| jobs.into_iter().for_each(|job| link.push(job));
+        if !at_home {
+            return calls.into_iter().for_each(|call| queue(call.jobs));
+        }
         let mut timer = link.spare.lock().take().unwrap_or_else(Timer::new);
         let replies = link.send(open, &mut timer, &calls, false).await;
         *link.spare.lock() = Some(timer);

@@ -140,7 +140,7 @@ impl Store for RedisStore {
             let (call, home) = (loan.call(job), self.0.home.clone());
             return Charging::Pending(Box::pin(async move {
                 let start = Instant::now();
-                loan.carry(call).await;
+                loan.carry(call, home.is_here()).await;
                 drop(loan);
                 match awaited.now() {
                     Some(answers) => answers,
