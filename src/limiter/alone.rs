@@ -127,7 +127,7 @@ impl Limit {
     }
 
     /// The same for one request, on a limit that [is plain](Self::is_plain). `None`, with nothing done,
-    /// if the key is new or not packed.
+    /// if the key cannot be packed.
     #[inline(always)]
     pub(crate) fn take_plain(
         self: &Arc<Self>,
