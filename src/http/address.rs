@@ -172,8 +172,8 @@ impl Resolver {
     }
 
     fn warn_if_proxied(&self, peer: &SocketAddr, headers: &HeaderMap) {
-        // Comparing a request's few names is quicker than hashing ours.
         let private = is_private(Network::of_socket(peer, 128).address());
+        // Comparing a request's few names is quicker than hashing ours.
         if private
             && headers.keys().any(|name| name == self.header)
             && !self.warned.swap(true, Relaxed)

@@ -79,7 +79,7 @@ impl Methods {
 pub(super) struct Matchers {
     /// Those that each request is tried on.
     listed: Vec<Matcher>,
-    /// Where many have paths, those, and their places by path.
+    /// Where there are many, those that have paths, and their places by path.
     indexed: Option<Box<(Vec<Matcher>, PathIndex<usize>)>>,
 }
 
@@ -109,8 +109,9 @@ impl Matchers {
             })
         };
         let mut listed = matches.iter().map(compile).collect::<Result<Vec<_>, String>>()?;
-        let indexed = (listed.len() > FEW).then(|| {
-            let all: Vec<_> = listed.extract_if(.., |one| !one.paths.is_empty()).collect();
+        let has_paths = |one: &Matcher| !one.paths.is_empty();
+        let indexed = (listed.len() > FEW && listed.iter().any(has_paths)).then(|| {
+            let all: Vec<_> = listed.extract_if(.., |one| has_paths(one)).collect();
             let mut index = PathIndex::default();
             for (place, one) in all.iter().enumerate() {
                 one.paths.iter().for_each(|pattern| index.insert(pattern.text(), place));
@@ -131,7 +132,7 @@ impl Matchers {
 
     fn any_matches(&self, request: &RequestView<'_>) -> bool {
         let mut found = self.listed.iter().any(|matcher| matcher.matches(request));
-        if let Some((all, index)) = self.indexed.as_deref() {
+        if !found && let Some((all, index)) = self.indexed.as_deref() {
             index
                 .find(request.paths().0, &mut |place| found = found || all[place].matches(request));
         }

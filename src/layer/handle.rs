@@ -47,8 +47,9 @@ impl Shared {
         let reloads =
             |outcome: &str| Counter::new(telemetry::RELOADS, &[("outcome", &outcome.into())]);
         let rules = Arc::new(registry.adopt(rules)?);
-        Ok(Self {
-            plain: PlainRules::of(&rules).filter(|_| !expose_verdict && on_refusal.is_none()),
+        let plain = PlainRules::of(&rules);
+        let mut shared = Self {
+            plain: None,
             reloaded: false.into(),
             rules: ArcSwap::new(rules),
             on_refusal,
@@ -58,7 +59,9 @@ impl Shared {
             applied: reloads("applied"),
             rejected: reloads("rejected"),
             stands_rejected: Gauge::new(telemetry::RELOAD_REJECTED, &[]),
-        })
+        };
+        shared.plain = plain.filter(|_| !shared.needs_checks());
+        Ok(shared)
     }
 
     /// Whether the user wants a verdict or a refusal, which are made from checks.
