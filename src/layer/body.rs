@@ -18,7 +18,6 @@ pin_project! {
     pub struct ResponseBody<B> {
         #[pin]
         kind: Kind<B>,
-        hold: Hold,
     }
 }
 
@@ -26,7 +25,7 @@ pin_project! {
     #[project = KindProjection]
     #[derive(Debug)]
     enum Kind<B> {
-        Inner { #[pin] body: B },
+        Inner { #[pin] body: B, hold: Hold },
         Ours { bytes: Bytes },
     }
 }
@@ -34,12 +33,12 @@ pin_project! {
 impl<B> ResponseBody<B> {
     #[inline]
     pub(super) fn inner(body: B, hold: Hold) -> Self {
-        Self { kind: Kind::Inner { body }, hold }
+        Self { kind: Kind::Inner { body, hold } }
     }
 
     #[inline]
     pub(super) fn ours(bytes: Bytes) -> Self {
-        Self { kind: Kind::Ours { bytes }, hold: Hold::NOTHING }
+        Self { kind: Kind::Ours { bytes } }
     }
 }
 
@@ -58,20 +57,15 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        let this = self.project();
-        let (mut body, hold) = match this.kind.project() {
-            KindProjection::Inner { body } => (body, this.hold),
+        let (mut body, hold) = match self.project().kind.project() {
+            KindProjection::Inner { body, hold } => (body, hold),
             KindProjection::Ours { bytes } => {
                 return Poll::Ready(
                     (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))),
                 );
             }
         };
-        // A panic drops it from here while unwinding, and so counts as a failure wherever it is caught.
-        let held = hold.take();
-        let polled = body.as_mut().poll_frame(cx);
-        *hold = held;
-        let frame = ready!(polled);
+        let frame = ready!(hold.around(|| body.as_mut().poll_frame(cx)));
         let more = || matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !body.is_end_stream();
         if !hold.is_nothing() && !more() {
             let hold = hold.take();
@@ -87,7 +81,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     #[inline]
     fn is_end_stream(&self) -> bool {
         match &self.kind {
-            Kind::Inner { body } => body.is_end_stream(),
+            Kind::Inner { body, .. } => body.is_end_stream(),
             Kind::Ours { bytes } => bytes.is_empty(),
         }
     }
@@ -95,7 +89,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     #[inline]
     fn size_hint(&self) -> SizeHint {
         match &self.kind {
-            Kind::Inner { body } => body.size_hint(),
+            Kind::Inner { body, .. } => body.size_hint(),
             Kind::Ours { bytes } => SizeHint::with_exact(bytes.len() as u64),
         }
     }

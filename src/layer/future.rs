@@ -85,20 +85,19 @@ where
                         response.map(|body| ResponseBody::inner(body, Hold::NOTHING))
                     });
                 }
-                StateProjection::Running { future, admission } => {
-                    // If the service panics, unwinding drops the hold, which then counts a failure.
-                    let mut hold = admission.hold.take();
+                StateProjection::Running { future, admission: Admission { fields, hold } } => {
                     // The response is labelled where it lies, since each move of it is slow.
-                    let mut polled = future.poll(cx);
+                    let mut polled = hold.around(|| future.poll(cx));
                     match &mut polled {
-                        Poll::Pending => admission.hold = hold.take(),
+                        Poll::Pending => {}
                         Poll::Ready(Err(_)) => hold.take().failed(),
                         Poll::Ready(Ok(response)) => {
                             hold.responded(response);
-                            std::mem::take(&mut admission.fields).add_to(response.headers_mut());
+                            std::mem::take(fields).add_to(response.headers_mut());
                         }
                     }
-                    return polled.map_ok(|it| it.map(|body| ResponseBody::inner(body, hold)));
+                    return polled
+                        .map_ok(|it| it.map(|body| ResponseBody::inner(body, hold.take())));
                 }
                 StateProjection::Refused { response } => {
                     return Poll::Ready(Ok(std::mem::take(response).map(ResponseBody::ours)));

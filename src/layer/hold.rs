@@ -38,6 +38,21 @@ impl Hold {
         std::mem::replace(self, Self::NOTHING)
     }
 
+    /// Runs the user's code. A panic there counts as a failure, wherever it is caught.
+    #[inline(always)]
+    pub(super) fn around<T>(&mut self, run: impl FnOnce() -> T) -> T {
+        struct Unwinding<'a>(&'a mut Hold);
+        impl Drop for Unwinding<'_> {
+            fn drop(&mut self) {
+                self.0.take().failed();
+            }
+        }
+        let unwinding = Unwinding(self);
+        let output = run();
+        std::mem::forget(unwinding);
+        output
+    }
+
     /// Settles what the response's head decides. The body has to carry the rest.
     #[inline(always)]
     pub(super) fn responded<B>(&mut self, response: &Response<B>) {
