@@ -14,7 +14,9 @@ use futures_util::FutureExt;
 use http::{Request, Response};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tower::{Layer, Service, service_fn};
-use tower_quota::{Algorithm, Headers, Limiter, ManualClock, Quota, RateLimitLayer, Rule, Rules};
+use tower_quota::{
+    Algorithm, Headers, Limiter, ManualClock, Quota, RateLimitLayer, ResponseBody, Rule, Rules,
+};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -24,14 +26,22 @@ fn bytes_in_use() -> isize {
     stats.bytes_allocated as isize - stats.bytes_deallocated as isize
 }
 
+fn allocations() -> usize {
+    ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations
+}
+
 fn from(client: u32) -> Request<()> {
     let peer = SocketAddr::from((Ipv4Addr::from_bits(client), 4_711));
     Request::get("/api/items").extension(peer).body(()).unwrap()
 }
 
-fn passes(layer: &RateLimitLayer, request: Request<()>) -> bool {
+fn respond(layer: &RateLimitLayer, request: Request<()>) -> Response<ResponseBody<()>> {
     let mut service = layer.layer(service_fn(|_| ready(Ok::<_, Infallible>(Response::new(())))));
-    service.call(request).now_or_never().unwrap().unwrap().status() == 200
+    service.call(request).now_or_never().unwrap().unwrap()
+}
+
+fn passes(layer: &RateLimitLayer, request: Request<()>) -> bool {
+    respond(layer, request).status() == 200
 }
 
 fn check(limiter: &Limiter, key: impl Into<tower_quota::Key>) {
@@ -42,6 +52,7 @@ fn check(limiter: &Limiter, key: impl Into<tower_quota::Key>) {
 fn memory_is_bounded_and_comes_back() {
     dropped_layers_leave_nothing();
     an_allowed_call_without_fields_allocates_nothing();
+    the_usual_fields_are_made_once_and_the_rest_are_not_kept();
     a_long_key_costs_no_more_than_a_short_one();
     a_flood_stays_under_the_cap_and_its_memory_returns();
     the_first_rules_give_their_keys_back_once_they_are_replaced();
@@ -72,10 +83,35 @@ fn an_allowed_call_without_fields_allocates_nothing() {
         let layer = builder.clock(ManualClock::new()).build().unwrap();
         assert!(passes(&layer, from(1)));
         let requests: Vec<_> = (0..1_000).map(|_| from(1)).collect();
-        let count = || ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations;
-        let before = count();
+        let before = allocations();
         assert!(requests.into_iter().all(|request| passes(&layer, request)));
-        assert_eq!(count() - before, 0);
+        assert_eq!(allocations() - before, 0);
+    }
+}
+
+fn the_usual_fields_are_made_once_and_the_rest_are_not_kept() {
+    let clock = ManualClock::new();
+    let rule = Rule::new("a", Quota::per_minute(1).burst(50_000));
+    let layer = RateLimitLayer::builder().rule(rule).clock(clock.clone()).build().unwrap();
+    // The allocations of a call that leaves `left`, with more to come in `seconds`.
+    let call = |client: u32, left: u32, seconds: u32| {
+        let (request, before) = (from(client), allocations());
+        let response = respond(&layer, request);
+        let made = allocations() - before;
+        assert_eq!(response.headers()["ratelimit"], format!("\"a\";r={left};t={seconds}"));
+        made
+    };
+    call(2, 49_999, 60);
+    let before = bytes_in_use();
+    (100..50_000).rev().for_each(|left| _ = call(1, left, 60));
+    assert!(bytes_in_use() - before < 10_000, "{} bytes stay", bytes_in_use() - before);
+
+    // Two are the header map's own.
+    assert!((49_900..49_999).rev().all(|left| call(2, left, 60) == 2));
+    assert_eq!(call(1, 99, 60), 3);
+    for passed in 1..60 {
+        clock.advance(Duration::from_secs(1));
+        call(2, 49_900 - passed, 60 - passed);
     }
 }
 

@@ -6,15 +6,14 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use smallvec::SmallVec;
 
-use super::value;
+use super::text::{lasting_value, value};
 use crate::{clock::SECOND, quota::Quota};
 
-pub(super) const POLICY_NAME: &str = "ratelimit-policy";
-pub(super) const STATE_NAME: &str = "ratelimit";
-pub(super) const POLICY: HeaderName = HeaderName::from_static(POLICY_NAME);
-pub(super) const STATE: HeaderName = HeaderName::from_static(STATE_NAME);
+const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+const STATE: HeaderName = HeaderName::from_static("ratelimit");
 
 const PINNED_POLICIES: usize = 64;
+const PINNED_STATES: usize = 256;
 const PINNED_LENGTH: usize = 64;
 /// Room for both numbers of a state, their labels and a separator.
 const NUMBERS: usize = 32;
@@ -72,34 +71,51 @@ impl Policy {
     }
 }
 
-/// A copy of a policy in a static table. Responses share it with no count of references, which all
-/// threads would otherwise contend for.
+/// A policy and its usual states, kept for the life of the process. Responses share them with no
+/// allocation, and with no count of references, which all threads would otherwise contend for.
 #[derive(Debug)]
 struct Pinned {
     policy: HeaderValue,
     /// The policy's text and room after it. A state is written over it from the end of the name.
-    text: &'static [u8; PINNED_LENGTH + NUMBERS],
+    text: [u8; PINNED_LENGTH + NUMBERS],
     name: u8,
+    /// Each place keeps the first state that comes to it.
+    states: [OnceLock<(State, HeaderValue)>; PINNED_STATES],
 }
 
 impl Pinned {
     /// `None` unless the policy is short, and among the first few that are sent.
     #[cold]
     fn of(policy: &Policy) -> Option<&'static Self> {
-        type Place = ([u8; PINNED_LENGTH + NUMBERS], OnceLock<Pinned>);
-        static PLACES: [OnceLock<Place>; PINNED_POLICIES] =
-            [const { OnceLock::new() }; PINNED_POLICIES];
-        let (length, mut padded) = (policy.text.len(), [0; _]);
-        padded[..PINNED_LENGTH].get_mut(..length)?.copy_from_slice(policy.text.as_bytes());
-        let mut places = PLACES.iter().map(|place| place.get_or_init(|| (padded, OnceLock::new())));
-        let (text, pinned) = places.find(|(text, _)| *text == padded)?;
-        let (name, policy) = (policy.name as u8, str::from_utf8(&text[..length]).ok()?);
-        Some(pinned.get_or_init(|| Self { policy: HeaderValue::from_static(policy), text, name }))
+        static PLACES: [OnceLock<Box<Pinned>>; PINNED_POLICIES] = [const { OnceLock::new() }; _];
+        let (bytes, mut text) = (policy.text.as_bytes(), [0; _]);
+        text[..PINNED_LENGTH].get_mut(..bytes.len())?.copy_from_slice(bytes);
+        let new = || {
+            let (name, states) = (policy.name as u8, [const { OnceLock::new() }; _]);
+            Box::new(Self { policy: lasting_value(bytes), text, name, states })
+        };
+        PLACES.iter().map(|place| &**place.get_or_init(new)).find(|pinned| pinned.text == text)
+    }
+
+    #[inline(always)]
+    fn write<T>(&self, state: State, read: impl FnOnce(&[u8]) -> T) -> T {
+        let mut text = self.text;
+        let end = state.write(&mut text, usize::from(self.name) % PINNED_LENGTH);
+        read(&text[..end])
+    }
+
+    /// The state's value, unless another state has its place.
+    #[inline(always)]
+    fn known(&self, state: State) -> Option<&HeaderValue> {
+        let place = state.remaining.wrapping_add(state.seconds.wrapping_mul(101)) as usize;
+        let (known, value) = self.states[place % PINNED_STATES]
+            .get_or_init(move || (state, self.write(state, lasting_value)));
+        (*known == state).then_some(value)
     }
 }
 
 /// One item of the `RateLimit` field, but for its name, which its policy starts with.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct State {
     remaining: u32,
     seconds: u32,
@@ -136,28 +152,20 @@ pub(crate) struct Item {
 
 impl Item {
     #[inline(always)]
-    pub(super) fn policy(self) -> HeaderValue {
-        self.pinned.policy.clone()
-    }
-
-    #[inline(always)]
-    pub(super) fn state(self) -> HeaderValue {
-        self.state_after(|| {})
-    }
-
-    /// Text that has only just been written is slow to read, so `meanwhile` runs between the two.
-    #[inline(always)]
-    fn state_after(self, meanwhile: impl FnOnce()) -> HeaderValue {
-        let mut text = *self.pinned.text;
-        let end = self.state.write(&mut text, usize::from(self.pinned.name) % PINNED_LENGTH);
-        meanwhile();
-        value(&text[..end])
-    }
-
-    #[inline(always)]
     pub(super) fn add_to(self, headers: &mut HeaderMap) {
-        let policy = self.policy();
-        let state = self.state_after(|| add_items(headers, || POLICY, policy));
+        let Self { pinned, state } = self;
+        let mut add_policy = || add_items(headers, || POLICY, pinned.policy.clone());
+        let state = match pinned.known(state) {
+            Some(known) => {
+                add_policy();
+                known.clone()
+            }
+            // Text that has only just been written is slow to read, so the policy comes in between.
+            None => pinned.write(state, |text| {
+                add_policy();
+                value(text)
+            }),
+        };
         add_items(headers, || STATE, state);
     }
 }

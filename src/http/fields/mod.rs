@@ -3,8 +3,6 @@
 mod ietf;
 mod text;
 
-use std::sync::LazyLock;
-
 use http::{
     HeaderMap, HeaderName, HeaderValue,
     header::{CONTENT_TYPE, RETRY_AFTER},
@@ -122,42 +120,16 @@ impl Fields {
         tightest.map_or(Self::None, |shown| Self::of_one(style, clock, shown))
     }
 
-    /// All the headers of a refusal with a problem body. For the usual sets, filling in a copy of a map
-    /// that has its names is much cheaper than making one.
+    /// All the headers of a refusal with a problem body.
     #[inline(always)]
     pub(super) fn for_problem(self, wait: Option<u64>) -> HeaderMap {
-        fn blank(names: &[HeaderName]) -> HeaderMap {
-            let names = [CONTENT_TYPE, RETRY_AFTER].into_iter().chain(names.iter().cloned());
-            names.map(|name| (name, PROBLEM_JSON)).collect()
+        let mut headers = HeaderMap::new();
+        headers.append(CONTENT_TYPE, PROBLEM_JSON);
+        if let Some(wait) = wait {
+            headers.append(RETRY_AFTER, retry_after(wait));
         }
-        static USUAL: LazyLock<HeaderMap> = LazyLock::new(|| blank(&[ietf::POLICY, ietf::STATE]));
-        static BARE: LazyLock<HeaderMap> = LazyLock::new(|| blank(&[]));
-        match (self, wait) {
-            (Self::Item(item), Some(wait)) => {
-                let mut headers = USUAL.clone();
-                for (name, value) in &mut headers {
-                    match name.as_str() {
-                        "retry-after" => *value = retry_after(wait),
-                        ietf::POLICY_NAME => *value = item.policy(),
-                        ietf::STATE_NAME => *value = item.state(),
-                        _ => {}
-                    }
-                }
-                headers
-            }
-            (Self::None, Some(wait)) => {
-                let mut headers = BARE.clone();
-                if let Some(value) = headers.get_mut(RETRY_AFTER) {
-                    *value = retry_after(wait);
-                }
-                headers
-            }
-            (fields, wait) => {
-                let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, PROBLEM_JSON)]);
-                fields.add_to_refusal(&mut headers, wait);
-                headers
-            }
-        }
+        self.add_to(&mut headers);
+        headers
     }
 
     /// A `Retry-After` that a callback has set stays.

@@ -36,6 +36,12 @@ pub(in crate::http) fn value(text: &[u8]) -> HeaderValue {
     HeaderValue::from_bytes(text).unwrap_or(const { HeaderValue::from_static("") })
 }
 
+/// The same, never to be freed, so that a clone costs next to nothing. The caller bounds their number.
+#[cold]
+pub(super) fn lasting_value(ascii: &[u8]) -> HeaderValue {
+    HeaderValue::from_static(String::from_utf8_lossy(ascii).into_owned().leak())
+}
+
 #[cfg(test)]
 mod tests {
     #[test]
