@@ -17,24 +17,26 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// The bodies that may be read at once. Any others are dropped unread.
 static READERS: Semaphore = Semaphore::const_new(10_000);
 
-/// The layer takes any type of body, so it can read only those that it knows: tonic's and axum's.
+/// The layer takes any type of body, so it can read only those that it knows: hyper's, tonic's and axum's.
 #[inline]
-pub(super) fn drain<B: 'static>(request: &mut Request<B>) {
+pub(super) fn drain<B: 'static>(request: Request<B>) {
     if request.version() == Version::HTTP_2 {
+        let body = &mut Some(request.into_body());
+        drain_as::<hyper::body::Incoming>(body);
         #[cfg(feature = "tonic")]
-        drain_as::<tonic::body::Body>(request.body_mut());
+        drain_as::<tonic::body::Body>(body);
         #[cfg(feature = "axum")]
-        drain_as::<axum::body::Body>(request.body_mut());
+        drain_as::<axum::body::Body>(body);
     }
 }
 
-#[cfg_attr(not(any(feature = "axum", feature = "tonic")), allow(dead_code))]
-fn drain_as<B: Body<Data = Bytes> + Default + Send + Unpin + 'static>(body: &mut dyn Any) {
-    let Some(body) = body.downcast_mut::<B>().filter(|body| !body.is_end_stream()) else { return };
+/// Reads `body` if it is an `Option<B>`.
+fn drain_as<B: Body<Data = Bytes> + Send + Unpin + 'static>(body: &mut dyn Any) {
+    let body = body.downcast_mut::<Option<B>>().and_then(Option::take);
+    let Some(mut body) = body.filter(|body| !body.is_end_stream()) else { return };
     let (Ok(runtime), Ok(reader)) = (runtime::Handle::try_current(), READERS.try_acquire()) else {
         return;
     };
-    let mut body = std::mem::take(body);
     let read = async move {
         let (mut bytes, _reader) = (0, reader);
         while bytes < MAX_BYTES

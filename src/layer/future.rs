@@ -59,7 +59,7 @@ impl<S: Service<Request<B>>, B: 'static> ResponseFuture<S, B> {
     }
 
     #[inline]
-    pub(super) fn refused(response: Response<Bytes>, request: &mut Request<B>) -> Self {
+    pub(super) fn refused(response: Response<Bytes>, request: Request<B>) -> Self {
         drain(request);
         Self { state: State::Refused { response } }
     }
@@ -103,12 +103,13 @@ where
                     return Poll::Ready(Ok(std::mem::take(response).map(ResponseBody::ours)));
                 }
                 StateProjection::Waiting { waiting } => {
-                    let Waiting { attempt, request: Some(request), extra, .. } = &mut **waiting
-                    else {
-                        return Poll::Pending;
-                    };
+                    let Waiting { attempt, request: kept, extra, .. } = &mut **waiting;
+                    let Some(request) = kept else { return Poll::Pending };
                     let next = match ready!(extra.poll(attempt, request, cx)) {
-                        Some(response) => ResponseFuture::<S, B>::refused(response, request).state,
+                        Some(response) => {
+                            kept.take().into_iter().for_each(drain);
+                            State::Refused { response }
+                        }
                         None => {
                             let future = ready!(waiting.poll_call(cx))?;
                             State::Running { future, admission: waiting.extra.take_admission() }

@@ -44,15 +44,14 @@ where
     }
 
     #[inline]
-    fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
+    fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         if let Some(plain) = self.limits.0.plain()
             && let Some((gets, denial)) = plain.decide(&request)
         {
             return match denial {
-                Some(denial) => ResponseFuture::refused(
-                    plain.refuse(&request, denial, gets.fields),
-                    &mut request,
-                ),
+                Some(denial) => {
+                    ResponseFuture::refused(plain.refuse(&request, denial, gets.fields), request)
+                }
                 None => ResponseFuture::passing(|| self.inner.call(request), gets),
             };
         }
@@ -62,7 +61,7 @@ where
 
 impl<S: Clone> RateLimit<S> {
     #[inline(never)]
-    fn call_by_rules<B: 'static>(&mut self, mut request: Request<B>) -> ResponseFuture<S, B>
+    fn call_by_rules<B: 'static>(&mut self, request: Request<B>) -> ResponseFuture<S, B>
     where
         S: Service<Request<B>>,
     {
@@ -77,12 +76,12 @@ impl<S: Clone> RateLimit<S> {
                 Err(Stop::Denied(denial)) => {
                     let response = sole.refuse(&view, denial, gets.fields);
                     drop(view);
-                    return ResponseFuture::refused(response, &mut request);
+                    return ResponseFuture::refused(response, request);
                 }
                 Err(Stop::Keyless(keyless)) => {
                     if let Some(response) = sole.reject(&view, keyless) {
                         drop(view);
-                        return ResponseFuture::refused(response, &mut request);
+                        return ResponseFuture::refused(response, request);
                     }
                 }
                 Err(Stop::Undecided(undecided)) => {
@@ -154,7 +153,7 @@ impl<S: Clone> RateLimit<S> {
         {
             let response = rejection.response(&view);
             drop(view);
-            return ResponseFuture::refused(response, &mut request);
+            return ResponseFuture::refused(response, request);
         }
         let reach = if futures.is_empty() { Reach::Whole } else { Reach::Part };
         let next = advance(&mut checks, reach);
@@ -165,7 +164,7 @@ impl<S: Clone> RateLimit<S> {
         }
         if let Some(response) = admission::refusal(shared, rules, &view, &checks) {
             drop(view);
-            return ResponseFuture::refused(response, &mut request);
+            return ResponseFuture::refused(response, request);
         }
         drop(view);
         let admission = admission::admit(shared, rules, request.extensions_mut(), &mut checks);

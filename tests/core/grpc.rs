@@ -1,16 +1,9 @@
 //! A real tonic client against a real tonic server.
 
-use std::{
-    net::SocketAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::body::Body;
-use http::{Request, StatusCode, Version};
+use http::{Request, StatusCode};
 use http_body::Body as _;
 use hyper_util::{
     client::legacy::Client,
@@ -30,21 +23,21 @@ use tonic_health::{
 };
 use tonic_types::StatusExt;
 use tonic_web::{GrpcWebClientLayer, GrpcWebLayer};
-use tower::{Layer, ServiceExt, service_fn};
+use tower::{Layer, service_fn};
 use tower_quota::{Extracted, OnMissingKey, Quota, RateLimitLayer, Rule, extract};
 
 use crate::{
     setup::*,
-    support::http::{answer, header, send},
+    support::http::{header, send},
 };
 
-fn listen() -> (TcpIncoming, SocketAddr) {
+pub fn listen() -> (TcpIncoming, SocketAddr) {
     let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let address = incoming.local_addr().unwrap();
     (incoming, address)
 }
 
-async fn connect(server: SocketAddr) -> HealthClient<Channel> {
+pub async fn connect(server: SocketAddr) -> HealthClient<Channel> {
     HealthClient::new(Endpoint::new(format!("http://{server}")).unwrap().connect().await.unwrap())
 }
 
@@ -55,7 +48,7 @@ async fn whole_server(layer: RateLimitLayer) -> HealthClient<Channel> {
     connect(address).await
 }
 
-fn ask() -> HealthCheckRequest {
+pub fn ask() -> HealthCheckRequest {
     HealthCheckRequest::default()
 }
 
@@ -238,59 +231,4 @@ async fn on_a_unix_socket_a_hop_count_finds_the_client() {
         request.metadata_mut().insert("x-forwarded-for", address.parse().unwrap());
         assert_eq!(client.check(request).await.is_ok(), passes);
     }
-}
-
-/// A call's message follows its headers, and so may find the call refused already.
-#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
-async fn thousands_of_refusals_leave_the_connection_and_its_streams_alive() {
-    // The first is refused with no check, the second with one, and the third after a wait.
-    let later = extract::from_async(|_| async { "ann" });
-    let rule = || Rule::new("ip", ONE);
-    for rules in [vec![rule()], vec![rule(), Rule::new("other", ONE)], vec![rule().key(later)]] {
-        let (incoming, address) = listen();
-        let (reporter, health) = health_reporter();
-        let router = Server::builder().layer(layer(rules)).add_service(health);
-        tokio::spawn(router.serve_with_incoming(incoming.with_nodelay(Some(true))));
-        let mut client = connect(address).await;
-        let mut stream = client.watch(ask()).await.unwrap().into_inner();
-        stream.message().await.unwrap().unwrap();
-
-        let flood = |mut client: HealthClient<Channel>| async move {
-            for _ in 0..150 {
-                let status = client.check(ask()).await.unwrap_err();
-                assert_eq!(status.code(), Code::ResourceExhausted, "{status:?}");
-            }
-        };
-        (0..64)
-            .map(|_| flood(client.clone()))
-            .collect::<tokio::task::JoinSet<_>>()
-            .join_all()
-            .await;
-        reporter.set_service_status("", ServingStatus::NotServing).await;
-        stream.message().await.unwrap().unwrap();
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_refused_body_is_read_only_over_http2_and_within_bounds() {
-    let closed = layer([Rule::new("ip", Quota::per_minute(0))]);
-    // How many frames of this size are read from an endless body, and how long it is held.
-    let read = async |version, size: usize, pause: Duration| {
-        let (count, start) = (Arc::new(AtomicUsize::new(0)), tokio::time::Instant::now());
-        let (held, dropped) = tokio::sync::oneshot::channel::<()>();
-        let frames = futures_util::stream::unfold((count.clone(), held), move |kept| async move {
-            tokio::time::sleep(pause).await;
-            kept.0.fetch_add(1, Relaxed);
-            Some((Ok::<_, std::io::Error>(vec![0; size]), kept))
-        });
-        let request = get("/").version(version).body(Body::from_stream(frames)).unwrap();
-        let response = closed.layer(service_fn(answer)).oneshot(request).await.unwrap();
-        assert_eq!((response.status().as_u16(), start.elapsed()), (429, Duration::ZERO));
-        dropped.await.unwrap_err();
-        (count.load(Relaxed), start.elapsed().as_millis())
-    };
-    let soon = Duration::from_millis(10);
-    assert_eq!(read(Version::HTTP_11, 5, soon).await, (0, 0));
-    assert_eq!(read(Version::HTTP_2, 4_096, soon).await, (4, 40));
-    assert_eq!(read(Version::HTTP_2, 5, 30 * soon).await, (3, 1_000));
 }

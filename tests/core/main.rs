@@ -5,6 +5,7 @@ mod support;
 
 mod address;
 mod algorithms;
+mod drain;
 mod extractors;
 mod fields;
 mod floors;
