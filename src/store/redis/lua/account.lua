@@ -20,6 +20,9 @@ end
 local strings, tag, layout, size
 --: locals
 
+-- Stands in for `unpack_from` where there is no value of our size. It is false if the key is new.
+local function blank(_, value) return value == false and tag, now, 0, 0, 0, 0, 0, 0, 0 end
+
 local values = strings and call('MGET', unpack(keys)) or {}
 local at, row, replies, last_seconds, ttl = 1, 0
 -- All of a group are probed first, and then charged unless one was refused.
@@ -36,22 +39,18 @@ repeat
   -- 1 take, 2 probe, 3 peek, 4 force, 5 refund, 6 reset, 7 block, 8 lease, 9 renew.
   if probing then action = 2 end
   local in_string, amends, spends = meter < 2, action > 4, action == 1 or action == 4
+  local echoed = in_string and action == 1 and times
   --: layout
 
   for index = from, to do
-    -- A value is false if the key is new, and nil if it is not ours.
-    local key, value = keys[index], values[index]
-    -- Each algorithm says what it keeps in `a` to `e`.
-    local reply, found, stamp, blocked, expires, a, b, c, d, e
+    local key, value, reply = keys[index], values[index]
     --: load
-    if value and #value == size then
-      found, stamp, blocked, expires, a, b, c, d, e = unpack_from(layout, value)
-    elseif value == false then
-      found, stamp, blocked, expires, a, b, c, d, e = tag, now, 0, 0, 0, 0, 0, 0, 0
-    end
+    -- Each algorithm says what it keeps in `a` to `e`.
+    local found, stamp, blocked, expires, a, b, c, d, e =
+      (value and #value == size and unpack_from or blank)(layout, value)
 
     if found == tag and stamp > 0 and stamp < 2 ^ 53 then
-      local keep, elapsed = not in_string and value, (now - stamp) * 1000
+      local elapsed, keep = (now - stamp) * 1000
       if elapsed < 0 then keep, elapsed = true, 0 end
       if blocked ~= 0 then blocked = blocked > elapsed and blocked - elapsed or 0 end
       if action == 6 then
@@ -94,20 +93,21 @@ repeat
       if keep then
         -- How long the state matters. Leaving a key's TTL alone makes a write much cheaper, so one that
         -- is in use gets up to an hour more than it needs. Redis may count a TTL from a moment ago.
-        local busy
+        local busy, extend
         --: busy
         if blocked ~= 0 and blocked > busy then busy = blocked end
-        local extend = now + busy / 1000 >= expires
-        if extend then
+        if now + busy / 1000 >= expires then
           local seconds = busy / 1e9 + 1.01
           seconds = seconds - seconds % 1
           if value then seconds = seconds + (seconds < 1200 and 3 * seconds or 3600) end
           if seconds ~= last_seconds then
             last_seconds, ttl = seconds, string.format('%d', seconds + spare_seconds)
           end
-          expires = now + (seconds - 0.01) * 1e6
+          extend, expires = true, now + (seconds - 0.01) * 1e6
         end
         local new = pack(layout, tag, now, blocked, expires, a, b, c, d, e)
+        -- Where all passed at once, the stored value says all there is to say.
+        if granted == echoed and wait == 0 then reply = new end
         if not in_string then
           --: save
           if extend then call('EXPIRE', key, ttl) end
@@ -120,8 +120,6 @@ repeat
           new, reply = nil, '\2'
         end
         values[index] = new
-        -- Where all passed at once, the stored value says all there is to say.
-        if new and in_string and action == 1 and granted == times and wait == 0 then reply = new end
       end
       if not reply then
         local x, y, z

@@ -1,19 +1,21 @@
 -- a: the debt in ticks, b: the interval that it is counted in, c: the chill.
 
 --: locals
--- The burst as warm-up has it now.
-local room
+-- The burst as warm-up has it now, and the debt up to which what is needed is there.
+local room, slack
 strings = true
 
 --: layout
 tag, layout, size = 0xB171, '<Hdddddd', 50
+room = kind == 2 and 1 or burst
+slack = room > need and (room - need) * span or 0
 
 --: reset
 a, b, c = 0, 0, 0
 
 --: advance
-local ticks, old, grown = elapsed * 16, b, 0
-b, room = span, kind == 2 and 1 or burst
+local ticks, old, grown = elapsed * 16, b
+b = span
 if warm_up ~= 0 then
   local before = math.min(c, warm_up)
   if old == 0 then
@@ -26,6 +28,7 @@ if warm_up ~= 0 then
   if c > 0 then b = math.floor(span * 3 / (1 + 2 * (1 - c / warm_up))) end
   room = math.max(math.ceil(burst * (1 - c / warm_up)), 1)
   grown = math.max(room - math.max(math.ceil(burst * (1 - before / warm_up)), 1), 0)
+  slack = math.max(room - need, 0) * b
 else
   c = 0
 end
@@ -37,11 +40,10 @@ else
   a = math.min(math.floor(math.max(a - ticks, 0) / old * b), 2 ^ 62)
 end
 if a < 0 then a = 0 end
-if grown ~= 0 then a = math.min(a + b * grown, 2 ^ 62) end
+if grown then a = math.min(a + b * grown, 2 ^ 62) end
 
 --: wait
-local over = room > need and a - (room - need) * b or a
-wait = over > 0 and math.ceil(over / 16) or 0
+wait = a > slack and math.ceil((a - slack) / 16) or 0
 
 --: spend
 a = a + b * cost

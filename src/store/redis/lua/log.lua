@@ -44,6 +44,7 @@ if exists then call('LSET', key, '0', new) else call('LPUSH', key, new) end
 c, d, expires = clear(key)
 
 --: advance
+keep = keep or value
 a = b == 0 and now or a + elapsed / 1000
 local horizon = a - math.min(b, span / 1000)
 b = span / 1000

@@ -16,6 +16,7 @@ call('ZADD', key, '-1', new)
 if value and value ~= new then call('ZREM', key, value) end
 
 --: advance
+keep = keep or value
 a = a == 0 and now or a + elapsed / 1000
 if c > 0 then c = c - call('ZREMRANGEBYSCORE', key, '0', string.format('%d', a)) end
 
