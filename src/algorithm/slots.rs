@@ -14,6 +14,13 @@ pub(crate) struct Slots {
     pub fence: u64,
 }
 
+impl Slots {
+    #[inline]
+    pub(crate) fn free(&mut self) {
+        self.held = self.held.saturating_sub(1);
+    }
+}
+
 impl Meter for Slots {
     #[inline]
     fn advance(&mut self, _pace: &Pace, _elapsed: u64, _now: u64) {}
@@ -33,7 +40,7 @@ impl Meter for Slots {
     }
 
     fn refund(&mut self, _pace: &Pace, _cost: u32, _ticket: Ticket, _now: u64) {
-        self.held = self.held.saturating_sub(1);
+        self.free();
     }
 
     #[inline]

@@ -87,10 +87,10 @@ impl Limit {
         self.rank != Rank::Shadow && !self.adaptive && self.tiers().iter().all(simple)
     }
 
-    /// Whether it decides alone, in memory, and on one plain pace.
+    /// Whether it is in memory, and on one plain pace.
     pub(crate) fn is_plain(&self) -> bool {
         let plain = matches!(self.tiers(), [Tier { plain: Some(_), unlimited: false, .. }]);
-        plain && self.remote.is_none() && self.decides_alone()
+        plain && self.remote.is_none()
     }
 
     /// Charges and reports, for a limit that [decides alone](Self::decides_alone). `None` if the tier is
@@ -113,10 +113,7 @@ impl Limit {
                 reason: Some(Reason::Impossible),
                 ..Taken::of(&step(), &Reading::default())
             },
-            None => plain
-                .as_ref()
-                .and_then(|plain| self.table.take_packed(id, plain, cost, Taken::of))
-                .unwrap_or_else(|| Taken::of(&step(), &self.table.apply(id, &step()))),
+            None => self.table.take(id, plain.as_ref(), &step(), Taken::of),
             Some(remote) => match remote.begin(&self.table, key, id, &step(), Taken::of) {
                 Ok(taken) => taken,
                 Err(begun) => return Err(Undecided { key: key.clone(), tier, cost, begun }),
@@ -126,8 +123,8 @@ impl Limit {
         Ok(Some(taken))
     }
 
-    /// The same for one request, on a limit that [is plain](Self::is_plain). `None`, with nothing done,
-    /// if the key cannot be packed.
+    /// The same for one request, on a limit that also [is plain](Self::is_plain). `None`, with nothing
+    /// done, if the key cannot be packed.
     #[inline(always)]
     pub(crate) fn take_plain(
         self: &Arc<Self>,

@@ -196,11 +196,8 @@ impl<'a> Check<'a> {
     }
 
     fn take_from_table(&self) -> Reading {
-        let (table, Step { cost, need, patience, .. }) = (&self.limit.table, self.step);
-        let plain = self.tier().1.plain.as_ref().filter(|_| cost == need && patience == 0);
-        plain
-            .and_then(|plain| table.take_packed(self.id, plain, cost, |_, reading| *reading))
-            .unwrap_or_else(|| table.apply(self.id, &self.step))
+        let plain = self.tier().1.plain.as_ref();
+        self.limit.table.take(self.id, plain, &self.step, |_, reading| *reading)
     }
 
     fn take_adaptively(&mut self) {

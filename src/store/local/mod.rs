@@ -115,6 +115,21 @@ impl Table {
         self.edit(id, &step.pace, |entry, now| entry.apply(step, now))
     }
 
+    /// Applies the charge `step`, the quick way if it is on a `plain` pace and its key can be packed.
+    #[inline(always)]
+    pub(crate) fn take<R>(
+        &self,
+        id: Id,
+        plain: Option<&Plain>,
+        step: &Step,
+        pick: impl Fn(&Step, &Reading) -> R,
+    ) -> R {
+        plain
+            .filter(|_| step.cost == step.need && step.patience == 0)
+            .and_then(|plain| self.take_packed(id, plain, step.cost, &pick))
+            .unwrap_or_else(|| pick(step, &self.apply(id, step)))
+    }
+
     /// The quick way to [`apply`](Self::apply) a charge with no wait. It returns the part of the reading
     /// that `pick` takes, so that the rest is never worked out; or `None`, with nothing done, if the key
     /// cannot be packed on this pace.

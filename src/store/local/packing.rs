@@ -113,6 +113,13 @@ impl Packing {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn free(&self, in_flight: &mut InFlight) {
+        let mut slots = Slots { held: in_flight.held, fence: self.fence };
+        slots.free();
+        in_flight.held = slots.held;
+    }
+
     /// The slot of a key that has used nothing, if a lane is to be had for it.
     #[inline]
     pub(super) fn empty(&mut self, id: Id, plain: &Plain, now: u64) -> Option<Slot> {

@@ -72,7 +72,7 @@ impl Shard {
     #[inline(always)]
     pub(super) fn free_packed(&mut self, id: Id) -> bool {
         let Some(Slot::InFlight(_, in_flight)) = find(&mut self.slots, id) else { return false };
-        in_flight.held = in_flight.held.saturating_sub(1);
+        self.packing.free(in_flight);
         true
     }
 

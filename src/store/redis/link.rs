@@ -123,8 +123,7 @@ impl Link {
             };
             let (_busy, calls) = (Busy::new(self), self.next_calls());
             if let Err(fault) = self.exchange(&mut open, timer, calls, &detour).await {
-                open.discard();
-                self.fail(&fault);
+                self.give_up(&open, &fault);
             }
         }
     }
@@ -135,6 +134,12 @@ impl Link {
             Some(open) => Ok(open),
             None => within(self.settings.deadline, self.connection.open(&self.settings)).await?,
         }
+    }
+
+    /// A connection on which a call has failed is not used again.
+    fn give_up(&self, open: &Open, fault: &Fault) {
+        open.discard();
+        self.fail(fault);
     }
 
     fn fail(&self, fault: &Fault) {
@@ -249,10 +254,7 @@ impl Loan {
         *link.spare.lock() = Some(timer);
         match replies.and_then(|replies| link.deliver(calls, replies, |away| queue(away.jobs))) {
             Ok(unrun) => unrun.into_iter().for_each(|call| queue(call.jobs)),
-            Err(fault) => {
-                open.discard();
-                link.fail(&fault);
-            }
+            Err(fault) => link.give_up(open, &fault),
         }
     }
 }
