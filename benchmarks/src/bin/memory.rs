@@ -51,14 +51,24 @@ async fn main() {
             bytes_a_key();
             heading(
                 "10 million distinct clients",
-                &["Layer", "Peak resident", "Longest call", "Heap once they have refilled"],
+                &[
+                    "Layer",
+                    "Peak resident",
+                    "Longest call, wall / own",
+                    "Heap once they have refilled",
+                ],
             );
             ["no layer", "tower-quota", "tower_governor", "axum-governor"]
                 .into_iter()
                 .for_each(in_own_process);
             heading(
                 "Many rules, each with a client",
-                &["Rules", "Peak resident", "Parse and reload", "Longest call during 10 reloads"],
+                &[
+                    "Rules",
+                    "Peak resident",
+                    "Parse and reload",
+                    "Longest call in 10 reloads, wall / own",
+                ],
             );
             ["1000", "10000"].into_iter().for_each(in_own_process);
         }
@@ -116,21 +126,37 @@ fn bytes_a_key() {
         count(ours(builder(rule()))) - bare,
         count(layers::tower_governor_with_headers()) - bare
     );
+    let full = ours(builder(Rule::new("default", Quota::per_second(100_000_000))));
+    row!("with headers, from a bucket that stays full", count(full) - bare, "");
     let plain = ours(builder(rule()).headers(Headers::None));
     row!("no headers", count(plain) - bare, count(layers::tower_governor_plain()) - bare);
 }
 
-/// The longest of the calls that `requests` lists.
+/// How long this thread has been ready to run while the system ran another. It needs Linux.
+fn kept_off_a_core() -> Duration {
+    let figures =
+        std::fs::read_to_string("/proc/thread-self/schedstat").expect("this benchmark needs Linux");
+    Duration::from_nanos(figures.split(' ').nth(1).unwrap().parse().unwrap())
+}
+
+/// The longest of the calls that `requests` lists: by the wall, and less any time that it was kept off a
+/// core. A wait for a lock stays in both.
 fn longest<S: Service<Request<Body>>>(
     service: &mut S,
     requests: impl Iterator<Item = Request<Body>>,
 ) -> String {
-    let time = |request| {
+    let (mut wall, mut own, mut kept_off) = (Duration::ZERO, Duration::ZERO, kept_off_a_core());
+    for (number, request) in requests.enumerate() {
         let start = Instant::now();
         call(service, request);
-        start.elapsed()
-    };
-    format!("{:.2} ms", requests.map(time).max().unwrap_or_default().as_secs_f64() * 1e3)
+        let time = start.elapsed();
+        // Asking takes longer than a call, so it is done after long calls and now and then.
+        if time > own || number % 100 == 0 {
+            let before = std::mem::replace(&mut kept_off, kept_off_a_core());
+            (wall, own) = (wall.max(time), own.max(time.saturating_sub(kept_off - before)));
+        }
+    }
+    format!("{:.2} / {:.2} ms", wall.as_secs_f64() * 1e3, own.as_secs_f64() * 1e3)
 }
 
 /// Our keys owe 15 s, so the flood runs into the cap. No quota would help the peers: tower_governor

@@ -9,16 +9,20 @@ use axum::{
     routing::get,
     serve::ListenerExt,
 };
-use tower::util::MapResponseLayer;
+use tower::{layer::util::Identity, util::MapResponseLayer};
 use tower_quota::{Headers, Quota, RateLimitLayer};
 use tower_quota_benchmarks::{
     layers::{GENEROUS, builder, rule},
     row,
-    table::{at_least, heading, median, times},
+    table::{at_least, heading, median},
     tower_governor,
 };
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 31;
+/// The places of the servers that have goals, and of the one with no layer.
+const BARE: usize = 0;
+const ALLOWED: usize = 1;
+const REFUSED: usize = 2;
 
 async fn serve(app: Router) -> SocketAddr {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -64,41 +68,49 @@ fn add_constant_fields(mut response: Response) -> Response {
 #[tokio::main(flavor = "multi_thread", worker_threads = 1)]
 async fn main() {
     let app = || Router::new().route("/", get(|| async { "hello" }));
+    let limited = |quota| app().layer(RateLimitLayer::new(quota));
     let without_headers = builder(rule()).headers(Headers::None).build().unwrap();
-    let servers = [
-        (serve(app()).await, false),
-        (serve(app().layer(RateLimitLayer::new(GENEROUS))).await, false),
-        (serve(app().layer(RateLimitLayer::new(Quota::per_hour(1)))).await, true),
-        (serve(app().layer(tower_governor!(use_headers()))).await, false),
-        (serve(app().layer(without_headers)).await, false),
-        (serve(app().layer(MapResponseLayer::new(add_constant_fields))).await, false),
+    let apps = [
+        ("no layer", app()),
+        ("allowed", limited(GENEROUS)),
+        ("all refused", limited(Quota::per_hour(1))),
+        ("allowed, from a bucket that stays full", limited(Quota::per_second(1_000_000))),
+        ("allowed, no headers", app().layer(without_headers)),
+        ("tower_governor with headers", app().layer(tower_governor!(use_headers()))),
+        ("a layer that does nothing", app().layer(Identity::new())),
+        (
+            "a layer that only adds the same fields",
+            app().layer(MapResponseLayer::new(add_constant_fields)),
+        ),
     ];
-    let rounds: Vec<_> = (0..ROUNDS)
-        .map(|_| servers.map(|(server, refused)| requests_a_second(server, refused)))
-        .collect();
-    let rate = |of: usize| {
-        format!("{:.0}k/s", median(rounds.iter().map(|round| round[of]).collect()) / 1e3)
-    };
-    let ratio =
-        |of: usize, to: usize| median(rounds.iter().map(|round| round[of] / round[to]).collect());
+    let mut servers = Vec::new();
+    for (name, app) in apps {
+        servers.push((name, serve(app).await, Vec::new()));
+    }
+    for round in 0..ROUNDS {
+        for turn in 0..servers.len() {
+            let index = (round + turn) % servers.len();
+            let (_, address, rates) = &mut servers[index];
+            rates.push(requests_a_second(*address, index == REFUSED));
+        }
+    }
 
     heading("A real server under wrk", &["Server", "Requests", "Against", "Ratio", "Must"]);
-    row!("no layer", rate(0), "", "", "");
-    row!(
-        "tower-quota, allowed",
-        rate(1),
-        "no layer",
-        times(ratio(1, 0)),
-        at_least(ratio(1, 0), 0.95)
-    );
-    row!(
-        "tower-quota, all refused",
-        rate(2),
-        "allowed",
-        times(ratio(2, 1)),
-        at_least(ratio(2, 1), 1.0)
-    );
-    row!("tower_governor with headers, allowed", rate(3), "no layer", times(ratio(3, 0)), "");
-    row!("tower-quota with no headers, allowed", rate(4), "no layer", times(ratio(4, 0)), "");
-    row!("a layer that only adds the same fields", rate(5), "no layer", times(ratio(5, 0)), "");
+    for (index, (name, _, rates)) in servers.iter().enumerate() {
+        let (against, must) = match index {
+            ALLOWED => (BARE, Some(0.95)),
+            REFUSED => (ALLOWED, Some(1.0)),
+            _ => (BARE, None),
+        };
+        let (against, _, theirs) = &servers[against];
+        let ratio = median(rates.iter().zip(theirs).map(|(own, theirs)| own / theirs).collect());
+        let rate = format!("{:.0}k/s", median(rates.clone()) / 1e3);
+        row!(
+            name,
+            rate,
+            against,
+            format!("{ratio:.3}x"),
+            must.map(|must| at_least(ratio, must)).unwrap_or_default()
+        );
+    }
 }
