@@ -4,7 +4,6 @@ use std::{
     convert::Infallible,
     future::{Ready, ready},
     net::{Ipv4Addr, SocketAddr},
-    num::NonZeroU32,
     task::{Context, Poll},
 };
 
@@ -17,6 +16,8 @@ use tower_quota::{Quota, RateLimit, RateLimitLayer, RateLimitLayerBuilder, Rule}
 /// includes dropping and adding them.
 pub const BURST: u32 = 250_000_000;
 pub const GENEROUS: Quota = Quota::per_second(1).burst(BURST);
+/// At this many a second a bucket is full again by the next call.
+pub const REFILLING: u32 = 10_000_000;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Bare;
@@ -96,9 +97,10 @@ pub fn tower_governor_plain() -> impl Limited {
 }
 
 /// It starts a task, so it needs a runtime.
-pub fn axum_governor() -> impl Limited {
+pub fn axum_governor(per_second: u32) -> impl Limited {
     use axum_governor::{GovernorConfigBuilder, GovernorLayer, Quota, extractor::PeerIp};
-    let quota = Quota::requests_per_second(NonZeroU32::MIN).burst(BURST.try_into().unwrap());
+    let quota =
+        Quota::requests_per_second(per_second.try_into().unwrap()).burst(BURST.try_into().unwrap());
     let config =
         GovernorConfigBuilder::default().with_extractor(PeerIp::default()).expect_connect_info();
     GovernorLayer::new(config.quota_default(quota).finish().unwrap()).layer(Bare)

@@ -1,12 +1,13 @@
 //! The time that each crate's layer adds to a bare service in memory, keyed by address.
 
+use tower::Layer;
 use tower_quota::{Headers, Quota, Rule};
 use tower_quota_benchmarks::{
-    layers::{self, Bare, builder, ours, request, rule},
+    layers::{self, BURST, Bare, REFILLING, builder, ours, request, rule},
     race::{self, added, added_on_threads, expecting},
     row,
     table::{at_least, heading, ns, times},
-    wanted,
+    tower_governor, wanted,
 };
 
 #[tokio::main(flavor = "current_thread")]
@@ -17,6 +18,7 @@ async fn main() {
             &["Case", "Keys", "tower-quota", "Peer", "Peer's time", "Ratio", "Must", "Aim"],
         );
         [1, 10_000, 700_000].into_iter().for_each(one_thread);
+        full_bucket();
     }
     if wanted("two") {
         heading("Two threads", &["Case", "Keys", "tower-quota", "tower_governor", "Ratio"]);
@@ -36,7 +38,7 @@ fn one_thread(keys: u32) {
             expecting(429, refusing, request),
             expecting(200, layers::tower_governor_with_headers(), request),
             expecting(200, layers::tower_governor_plain(), request),
-            expecting(200, layers::axum_governor(), request),
+            expecting(200, layers::axum_governor(1), request),
         ],
     );
     let many = keys > 10_000;
@@ -64,19 +66,30 @@ fn one_thread(keys: u32) {
             [1.2, 2.0],
         ),
     ];
-    for (case, own, peer, theirs, [must, aim]) in rows {
-        let ratio = theirs / own;
-        row!(
-            case,
-            keys,
-            ns(own),
-            peer,
-            ns(theirs),
-            times(ratio),
-            at_least(ratio, must),
-            at_least(ratio, aim)
-        );
+    for (case, own, peer, theirs, goals) in rows {
+        compared(case, keys, own, peer, theirs, goals);
     }
+}
+
+/// One key whose fields are the same each time, where those of `one_thread` never are.
+fn full_bucket() {
+    let quota = Quota::per_second(REFILLING).burst(BURST);
+    let tower = tower_governor!(per_nanosecond((1_000_000_000 / REFILLING).into()).use_headers());
+    let runners = [
+        expecting(200, ours(builder(Rule::new("default", quota))), request),
+        expecting(200, tower.layer(Bare), request),
+        expecting(200, layers::axum_governor(REFILLING), request),
+    ];
+    let [own, tower, axum] = added(1, expecting(200, Bare, request), runners);
+    let case = "allowed, with headers, from a bucket that stays full";
+    compared(case, 1, own, "tower_governor", tower, [2.0, 3.0]);
+    compared(case, 1, own, "axum-governor", axum, [5.0, 8.0]);
+}
+
+fn compared(case: &str, keys: u32, own: f64, peer: &str, theirs: f64, [must, aim]: [f64; 2]) {
+    let ratio = theirs / own;
+    let (must, aim) = (at_least(ratio, must), at_least(ratio, aim));
+    row!(case, keys, ns(own), peer, ns(theirs), times(ratio), must, aim);
 }
 
 fn two_threads(keys: u32) {

@@ -15,7 +15,7 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tower::{Layer, Service};
 use tower_quota::{Algorithm, Headers, Quota, RateLimitLayer, Rule, Rules};
 use tower_quota_benchmarks::{
-    layers::{self, Bare, builder, ours, request, rule},
+    layers::{self, Bare, REFILLING, builder, ours, request, rule},
     megabytes,
     race::call,
     row,
@@ -45,7 +45,7 @@ async fn main() {
         }
         Some(name @ "no layer") => flood(name, Bare, false),
         Some(name @ "tower_governor") => flood(name, layers::tower_governor_with_headers(), false),
-        Some(name @ "axum-governor") => flood(name, layers::axum_governor(), false),
+        Some(name @ "axum-governor") => flood(name, layers::axum_governor(1), false),
         Some(rules) => many_rules(rules.parse().unwrap()),
         None => {
             bytes_a_key();
@@ -126,7 +126,7 @@ fn bytes_a_key() {
         count(ours(builder(rule()))) - bare,
         count(layers::tower_governor_with_headers()) - bare
     );
-    let full = ours(builder(Rule::new("default", Quota::per_second(100_000_000))));
+    let full = ours(builder(Rule::new("default", Quota::per_second(REFILLING))));
     row!("with headers, from a bucket that stays full", count(full) - bare, "");
     let plain = ours(builder(rule()).headers(Headers::None));
     row!("no headers", count(plain) - bare, count(layers::tower_governor_plain()) - bare);

@@ -12,7 +12,7 @@ use axum::{
 use tower::{layer::util::Identity, util::MapResponseLayer};
 use tower_quota::{Headers, Quota, RateLimitLayer};
 use tower_quota_benchmarks::{
-    layers::{GENEROUS, builder, rule},
+    layers::{GENEROUS, REFILLING, builder, rule},
     row,
     table::{at_least, heading, median},
     tower_governor,
@@ -74,7 +74,7 @@ async fn main() {
         ("no layer", app()),
         ("allowed", limited(GENEROUS)),
         ("all refused", limited(Quota::per_hour(1))),
-        ("allowed, from a bucket that stays full", limited(Quota::per_second(1_000_000))),
+        ("allowed, from a bucket that stays full", limited(Quota::per_second(REFILLING))),
         ("allowed, no headers", app().layer(without_headers)),
         ("tower_governor with headers", app().layer(tower_governor!(use_headers()))),
         ("a layer that does nothing", app().layer(Identity::new())),
