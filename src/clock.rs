@@ -32,6 +32,12 @@ fn since_epoch(time: SystemTime) -> u64 {
     nanos(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
 }
 
+/// The microseconds since the epoch on this machine's own clock, also under a manual one. A serial orders events
+/// that different nodes cause, such as a reset and a later grant, and names a ledger's lineages.
+pub(crate) fn serial() -> u64 {
+    since_epoch(SystemTime::now()) / 1_000
+}
+
 /// A clock that moves only when told to, for testing limits without sleeping. It also drives waits.
 ///
 /// ```

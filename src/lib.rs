@@ -48,9 +48,11 @@ mod key;
 mod layer;
 mod limiter;
 mod quota;
+mod remote;
 mod response;
 mod rule;
 mod store;
+mod table;
 mod telemetry;
 
 // What a feature gates is named here, so that the compiler tells a user which feature is missing.
@@ -82,8 +84,9 @@ pub use self::{
     },
     limiter::{BlockedClient, Limiter, LimiterBuilder, Offender, Permit, Scope},
     quota::Quota,
+    remote::OnStoreError,
     response::{IntoRefusalResponse, RefusalBody},
-    rule::*,
+    rule::{Reply, *},
     store::*,
 };
 

@@ -1,13 +1,15 @@
 //! What each algorithm provides. Times are nanoseconds.
 
+use smallvec::SmallVec;
+
 use super::{
+    ledger::Period,
     operation::{PastCharge, Ticket},
     params::Params,
 };
-use crate::clock::SECOND;
 
 /// An algorithm's state with no absolute time in it. Each algorithm says what the numbers are.
-pub(super) type Usage = [u64; 3];
+pub(crate) type Usage = [u64; 3];
 
 /// The time that has passed since a state was last written.
 #[derive(Debug, Clone, Copy)]
@@ -26,7 +28,7 @@ pub(crate) trait AlgorithmState: Default {
     /// The time until `need` is there; 0 if it is.
     fn wait(&self, params: &Params, need: u64, now: u64) -> u64;
 
-    /// Spends `cost` for a request whose turn comes after `delay`. Returns its ticket's mark.
+    /// Spends `cost` for a request whose turn comes after `delay`. Returns its ticket's position.
     fn spend(&mut self, params: &Params, cost: u64, delay: u64, now: u64) -> u64;
 
     /// Gives back `cost`, which is all or part of what the ticket was charged, if that still counts.
@@ -49,26 +51,59 @@ pub(crate) trait AlgorithmState: Default {
     /// Refunds a charge that has no ticket.
     fn uncharge(&mut self, _params: &Params, _charge: PastCharge, _now: u64) {}
 
-    /// Takes out just what [`backdate`](Self::backdate) would add.
-    fn undo_backdate(&mut self, params: &Params, charge: PastCharge, now: u64) {
-        self.uncharge(params, charge, now);
+    /// Adds up to `most` of `charges`, the newer first.
+    fn backdate_up_to(
+        &mut self,
+        params: &Params,
+        charges: [PastCharge; 2],
+        mut most: u64,
+        now: u64,
+    ) {
+        for charge in charges.into_iter().rev() {
+            let cost = charge.cost.min(most);
+            self.backdate(params, PastCharge { cost, ..charge }, now);
+            most -= cost;
+        }
+    }
+
+    /// Raises the usage to what `charges` alone would leave, and returns whether it was lower.
+    fn raise(&mut self, _params: &Params, _charges: [PastCharge; 2], _now: u64) -> bool {
+        false
+    }
+
+    /// The cost that still counts once `elapsed` has passed since the last write.
+    fn counted_after(&self, _elapsed: u64) -> u64 {
+        0
+    }
+
+    /// A ledger's periods for this state, which was last written at `stamp`, each with its count.
+    fn periods(&self, params: &Params, stamp: u64, now: u64) -> SmallVec<[(Period, u64); 2]> {
+        let period = Period::new(params.kind, params.width(), params.window_at(now / 1_000));
+        let count = self.counted_after(now.saturating_sub(stamp));
+        (stamp / 1_000 >= period.start).then_some((period, count)).into_iter().collect()
+    }
+
+    /// Whether the state counts in another period than `params` would, so that only a ledger can hold both.
+    fn has_other_period(&self, _params: &Params, _now: u64) -> bool {
+        false
     }
 
     /// When a grant that is made now ends.
     fn end_of_period(&self, params: &Params, now: u64) -> u64 {
-        now.saturating_add(u64::from(params.period) * SECOND)
+        now.saturating_add(params.period)
     }
 
     fn usage(&self, _params: &Params, _now: u64) -> Usage {
         Usage::default()
     }
 
-    fn from_usage(_params: &Params, _usage: Usage, _now: u64) -> Self {
+    /// The state that has this usage under a period of this many nanoseconds.
+    fn from_usage(_period: u64, _usage: Usage, _now: u64) -> Self {
         Self::default()
     }
 
-    /// Past charges that would give a new key this usage.
-    fn as_charges(_params: &Params, _usage: Usage) -> [PastCharge; 2] {
+    /// Past charges that would give a new key this usage, the older first.
+    fn as_charges(_period: u64, _usage: Usage) -> [PastCharge; 2] {
         Default::default()
     }
 

@@ -95,7 +95,7 @@ impl Circuit {
 
 impl AlgorithmState for Circuit {
     fn advance(&mut self, params: &Params, Elapsed { nanos: elapsed, .. }: Elapsed) {
-        self.open = self.open.map(|left| left.min(params.span).saturating_sub(elapsed));
+        self.open = self.open.map(|left| left.min(params.period).saturating_sub(elapsed));
     }
 
     fn wait(&self, _params: &Params, _need: u64, _now: u64) -> u64 {
@@ -104,12 +104,12 @@ impl AlgorithmState for Circuit {
 
     /// A probe holds the circuit open for another period, so one that hangs is followed by the next.
     fn spend(&mut self, params: &Params, _cost: u64, _delay: u64, _now: u64) -> u64 {
-        self.open = self.open.map(|_| params.span);
+        self.open = self.open.map(|_| params.period);
         self.round
     }
 
     fn refund(&mut self, _params: &Params, _cost: u64, ticket: Ticket, _now: u64) {
-        if ticket.mark == self.round {
+        if ticket.position == self.round {
             self.open = self.open.map(|_| 0);
         }
     }
@@ -131,11 +131,11 @@ impl AlgorithmState for Circuit {
     }
 
     fn report(&mut self, params: &Params, ticket: Ticket, failed: bool) -> bool {
-        if ticket.mark != self.round {
+        if ticket.position != self.round {
             return false;
         }
         if self.open.is_some() {
-            self.turn(failed.then_some(params.span));
+            self.turn(failed.then_some(params.period));
             return false;
         }
         self.recent.push_back(failed);
@@ -145,7 +145,7 @@ impl AlgorithmState for Circuit {
         }
         let trips = self.recent.len() == params.burst as usize && self.failures >= params.trip;
         if trips {
-            self.turn(Some(params.span));
+            self.turn(Some(params.period));
         }
         trips
     }

@@ -8,6 +8,7 @@ use super::{
     operation::{PastCharge, Ticket},
     params::{Kind, MAX_DEBT, Params, TICKS_PER_NANO},
 };
+use crate::quota::MAX_COUNT;
 
 /// A bucket that has stood full for this many intervals is idle, and cools.
 const IDLE_INTERVALS: u64 = 10;
@@ -30,9 +31,9 @@ impl Bucket {
     #[inline(always)]
     fn interval(params: &Params, warm_up_left: u64) -> u64 {
         match warm_up_left {
-            0 => params.span,
+            0 => params.interval,
             _ => {
-                (params.span as f64 * 3.0 / (1.0 + 2.0 * Self::warmth_at(params, warm_up_left)))
+                (params.interval as f64 * 3.0 / (1.0 + 2.0 * Self::warmth_at(params, warm_up_left)))
                     as u64
             }
         }
@@ -112,9 +113,10 @@ impl AlgorithmState for Bucket {
             *self = self.warmed(params, elapsed.nanos, ticks);
             return;
         }
-        let stays_slow = elapsed.keeps_longer && self.interval > params.span && self.debt > ticks;
+        let stays_slow =
+            elapsed.keeps_longer && self.interval > params.interval && self.debt > ticks;
         self.warm_up_left = 0;
-        self.drain(ticks, if stays_slow { self.interval } else { params.span });
+        self.drain(ticks, if stays_slow { self.interval } else { params.interval });
     }
 
     #[inline(always)]
@@ -123,7 +125,7 @@ impl AlgorithmState for Bucket {
         gcra.map_or(0, |gcra| gcra.wait(self.debt, need))
     }
 
-    /// The mark is the debt, and so tells when this charge will have drained.
+    /// The position is the debt, and so tells when this charge will have drained.
     #[inline(always)]
     fn spend(&mut self, _params: &Params, cost: u64, _delay: u64, _now: u64) -> u64 {
         self.owe(cost);
@@ -134,11 +136,12 @@ impl AlgorithmState for Bucket {
         let age = ticket.age(now).saturating_mul(TICKS_PER_NANO);
         let capacity = self.capacity(params);
         // Once the bucket has moved to a slower quota, a charge that has drained is no part of its debt.
-        let slowed = params.warm_up == 0 && self.interval > params.span;
-        let lapsed = age >= if slowed { ticket.mark } else { capacity.max(ticket.mark) };
+        let slowed = params.warm_up == 0 && self.interval > params.interval;
+        let lapsed = age >= if slowed { ticket.position } else { capacity.max(ticket.position) };
         // Those queued behind a waiter keep their turns, so its gap cannot be handed out again.
-        let queued = params.kind == Kind::Leaky || ticket.mark > capacity;
-        let ahead_of_others = queued && self.debt > capacity.max(ticket.mark.saturating_sub(age));
+        let queued = params.kind == Kind::Leaky || ticket.position > capacity;
+        let ahead_of_others =
+            queued && self.debt > capacity.max(ticket.position.saturating_sub(age));
         if !lapsed && !ahead_of_others {
             self.debt = self.debt.saturating_sub(self.interval.saturating_mul(cost));
         }
@@ -149,14 +152,27 @@ impl AlgorithmState for Bucket {
     }
 
     fn uncharge(&mut self, params: &Params, PastCharge { cost, age }: PastCharge, _now: u64) {
-        let lapses = params.span.saturating_mul(cost.max(params.burst));
+        let lapses = params.interval.saturating_mul(cost.max(params.burst));
         if age.saturating_mul(TICKS_PER_NANO) < lapses {
             self.debt = self.debt.saturating_sub(self.interval.saturating_mul(cost));
         }
     }
 
-    fn undo_backdate(&mut self, _params: &Params, charge: PastCharge, _now: u64) {
-        self.debt = self.debt.saturating_sub(self.undrained(charge));
+    fn raise(&mut self, _params: &Params, [_, charge]: [PastCharge; 2], _now: u64) -> bool {
+        // Less than half a token is rounding.
+        let debt = self.undrained(charge).min(MAX_DEBT);
+        let is_lower = debt > self.debt.saturating_add(self.interval / 2);
+        if is_lower {
+            self.debt = debt;
+        }
+        is_lower
+    }
+
+    fn counted_after(&self, elapsed: u64) -> u64 {
+        self.debt
+            .saturating_sub(elapsed.saturating_mul(TICKS_PER_NANO))
+            .div_ceil(self.interval.max(1))
+            .min(MAX_COUNT)
     }
 
     #[inline(always)]
@@ -188,14 +204,14 @@ impl AlgorithmState for Bucket {
         [self.debt, self.interval, self.warm_up_left]
     }
 
-    fn from_usage(_params: &Params, [debt, interval, warm_up_left]: Usage, _now: u64) -> Self {
+    fn from_usage(_period: u64, [debt, interval, warm_up_left]: Usage, _now: u64) -> Self {
         Self { debt: debt.min(MAX_DEBT), interval, warm_up_left }
     }
 
-    fn as_charges(_params: &Params, [debt, interval, _]: Usage) -> [PastCharge; 2] {
+    fn as_charges(_period: u64, [debt, interval, _]: Usage) -> [PastCharge; 2] {
         let cost = debt.div_ceil(interval.max(1));
         let drained = (cost * interval).saturating_sub(debt);
-        [PastCharge { cost, age: drained.div_ceil(TICKS_PER_NANO) }, PastCharge::default()]
+        [PastCharge::default(), PastCharge { cost, age: drained.div_ceil(TICKS_PER_NANO) }]
     }
 
     fn warmth(&self, params: &Params) -> f64 {

@@ -1,15 +1,16 @@
 //! A key's state as bytes, for stores that keep opaque values.
 //!
 //! This is a stored format, and a change needs a new version. It is `tq`, the version and the kind, then
-//! little-endian `u64`s: the stamp, the block, the algorithm's fields, and the extras if the key has any.
+//! little-endian `u64`s: the ledger (only in version 2), the stamp, the block, the algorithm's fields, and the
+//! extras if the key has any.
 
 use bytes::{Buf, BufMut};
 
 use super::{
-    extras::{Extras, Restored},
+    extras::{Extras, Order},
     key_state::KeyState,
+    ledger::Ledger,
     log::{MAX_COST, MAX_ENTRIES},
-    operation::Restore,
     params::{DAY, Kind, MAX_DEBT},
     state::State,
     window::Window,
@@ -18,6 +19,7 @@ use crate::quota::MAX_COUNT;
 
 const MAGIC: &[u8] = b"tq";
 const VERSION: u8 = 1;
+const VERSION_WITH_LEDGER: u8 = 2;
 /// The bound on nanoseconds, under which two can be added.
 const NANOS: u64 = u64::MAX / 2;
 const MICROS: u64 = NANOS / 1_000;
@@ -33,28 +35,24 @@ fn window_fields(Window { end, width, count, last, nearest }: &mut Window) -> [F
     [(end, MICROS), (width, 366 * DAY), (count, MAX_COUNT), (last, MAX_COUNT), (nearest, MICROS)]
 }
 
-/// Shows `visit` each number of the extras, in stored order.
+/// Shows `visit` each number of the extras but the ledger's, in stored order.
 fn visit_extras(extras: &mut Extras, visit: impl FnMut(Field<'_>)) {
-    let Extras { grant, pending, blocks, restored, shorter } = extras;
-    let Restored { restore, at, until } = restored.get_or_insert_default();
-    let Restore {
-        seen_at, charges: [first, second], blocked_for, grant: regrant, grant_for, ..
-    } = restore;
+    let Extras { grant, pending, blocks, order, shorter, .. } = extras;
+    let Order { blocked, lifted, granted, reset, until } = order;
+    let [first, second, third, fourth, fifth] = &mut [0; 5];
     let counts = [&mut grant.given, &mut grant.spent, &mut pending.count, &mut blocks.count];
-    let times =
-        [&mut grant.from, &mut grant.until, &mut pending.until, &mut blocks.until, at, until];
-    let charges = [&mut first.cost, &mut first.age, &mut second.cost, &mut second.age];
-    let unbounded =
-        times.into_iter().chain(charges).chain([seen_at, blocked_for, regrant, grant_for]);
+    let times = [&mut grant.from, &mut grant.until, &mut pending.until, &mut blocks.until];
+    // The five numbers in between are unused.
+    let order = [first, until, second, blocked, third, granted, lifted, reset, fourth, fifth];
     (counts.into_iter().map(|count| (count, MAX_COUNT)))
-        .chain(unbounded.map(|number| (number, u64::MAX)))
+        .chain(times.into_iter().chain(order).map(|number| (number, NANOS)))
         .chain(window_fields(shorter.get_or_insert_default()))
         .for_each(visit);
     shorter.take_if(|window| window.width == 0);
 }
 
 fn put<A>(bytes: &mut Vec<u8>, kind: Kind, key_state: &KeyState<A>, fields: &[u64]) {
-    bytes.extend([VERSION, kind as u8]);
+    bytes[3] = kind as u8;
     [key_state.stamp, key_state.blocked].iter().chain(fields).for_each(|&n| bytes.put_u64_le(n));
 }
 
@@ -92,7 +90,11 @@ impl State {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let (state, extras) = self.parts();
         let mut bytes = Vec::with_capacity(64 + 16 * self.weight());
+        let ledger =
+            extras.and_then(|extras| extras.ledger.as_ref()).filter(|it| !it.periods.is_empty());
         bytes.extend(MAGIC);
+        bytes.extend([if ledger.is_some() { VERSION_WITH_LEDGER } else { VERSION }, 0]);
+        ledger.inspect(|ledger| ledger.write(|number| bytes.put_u64_le(number)));
         let out = &mut bytes;
         let put_pair = |out: &mut Vec<u8>, first: u64, second: u64| {
             out.put_u64_le(first);
@@ -120,7 +122,8 @@ impl State {
             // These never leave their node.
             Self::Slots(_) | Self::Breaker(_) | Self::Extended(_) => {}
         }
-        if let Some(mut extras) = extras.copied() {
+        let extras = extras.map(|extras| Extras { ledger: None, ..*extras });
+        if let Some(mut extras) = extras.filter(|extras| extras.idle_at() > 0) {
             visit_extras(&mut extras, |(field, _)| out.put_u64_le(*field));
         }
         bytes
@@ -128,10 +131,17 @@ impl State {
 
     /// The state that [`encode`](Self::encode) wrote for a limit of this kind.
     pub(crate) fn decode(kind: Kind, bytes: &[u8]) -> Result<Self, NotAState> {
-        let Some(&[VERSION, stored_kind, ref rest @ ..]) = bytes.strip_prefix(MAGIC) else {
+        let Some(&[version, stored_kind, ref rest @ ..]) = bytes.strip_prefix(MAGIC) else {
             return Err(NotAState);
         };
         let (mut state, mut reader) = (Self::shared(kind), Reader { rest, valid: true });
+        let ledger = match version {
+            VERSION => None,
+            VERSION_WITH_LEDGER => {
+                Some(Ledger::read(|| reader.rest.try_get_u64_le().ok()).ok_or(NotAState)?)
+            }
+            _ => return Err(NotAState),
+        };
         let is_sound = match &mut state {
             Self::Bucket(it) => {
                 let bucket = reader.head(it);
@@ -162,11 +172,11 @@ impl State {
             }
             Self::Slots(_) | Self::Breaker(_) | Self::Extended(_) => false,
         };
+        let mut extras = Extras { ledger, ..Extras::default() };
         if !reader.rest.is_empty() {
-            let mut extras = Extras::default();
             visit_extras(&mut extras, |field| reader.fill([field]));
-            state.put_extras(extras, 0);
         }
+        state.put_extras(extras, 0);
         (is_sound && reader.valid && reader.rest.is_empty()).then_some(state).ok_or(NotAState)
     }
 }

@@ -1,20 +1,21 @@
 //! The parts of a key's state that few keys have. Times are nanoseconds on the state's clock.
 
-use super::{operation::Restore, params::DAY, window::Window};
+use super::{ledger::Ledger, params::DAY, window::Window};
 use crate::{clock::SECOND, quota::MAX_COUNT};
 
 /// Pending charges count as settled this long after the last of them, in case their node has died.
 const PENDING_FOR: u64 = 300 * SECOND;
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Extras {
     pub grant: Grant,
     /// The cost of the requests whose responses are not known yet.
     pub pending: Expiring,
     /// How many blocks the key has had without a day between them.
     pub blocks: Expiring,
-    pub restored: Option<Restored>,
-    /// The window of a shorter period than the key's main one.
+    pub order: Order,
+    pub ledger: Option<Ledger>,
+    /// The window of a key's second period, as version 0.2 stored it. It is only read, into a ledger.
     pub shorter: Option<Window>,
 }
 
@@ -34,11 +35,14 @@ pub(crate) struct Grant {
     pub until: u64,
 }
 
-/// The restore that counts so far, kept so that a better one can replace it.
+/// The [serials](crate::clock::serial) at which a shared key was last blocked, unblocked, granted and reset. They
+/// keep a merge or a late admin action from undoing what came after it.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Restored {
-    pub restore: Restore,
-    pub at: u64,
+pub(crate) struct Order {
+    pub blocked: u64,
+    pub lifted: u64,
+    pub granted: u64,
+    pub reset: u64,
     pub until: u64,
 }
 
@@ -53,14 +57,31 @@ impl Extras {
                 *expiring = Expiring::default();
             }
         }
-        self.restored.take_if(|restored| restored.until <= now);
+        if self.order.until <= now {
+            self.order = Order::default();
+        }
+        self.ledger.take_if(|ledger| {
+            ledger.expire(now / 1_000);
+            ledger.periods.is_empty()
+        });
     }
 
     /// The time from which all parts can be forgotten; 0 if there are none.
     pub(super) fn idle_at(&self) -> u64 {
-        let restored = self.restored.map_or(0, |restored| restored.until);
-        let shorter = self.shorter.map_or(0, |window| window.end * 1_000);
-        self.grant.until.max(self.pending.until).max(self.blocks.until).max(restored).max(shorter)
+        let ledger =
+            self.ledger.as_ref().map_or(0, |ledger| ledger.keep_until().saturating_mul(1_000));
+        self.grant
+            .until
+            .max(self.pending.until)
+            .max(self.blocks.until)
+            .max(self.order.until)
+            .max(ledger)
+    }
+
+    /// Keeps the order until at least `until`, and returns it to be changed. In memory nothing comes late.
+    pub(super) fn order_until(&mut self, is_shared: bool, until: u64) -> &mut Order {
+        self.order.until = if is_shared { self.order.until.max(until) } else { 0 };
+        &mut self.order
     }
 
     pub(super) fn add_pending(&mut self, cost: u64, now: u64) {

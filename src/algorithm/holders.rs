@@ -25,7 +25,7 @@ impl Holders {
     }
 
     fn hold(&mut self, params: &Params, fence: u64) {
-        self.expiries.insert(fence, self.time.saturating_add(params.span));
+        self.expiries.insert(fence, self.time.saturating_add(params.period));
         self.fence = self.fence.max(fence);
     }
 }
@@ -40,21 +40,21 @@ impl AlgorithmState for Holders {
         self.slots().wait(params, need, now)
     }
 
-    /// The mark is a fencing number. It follows the clock in microseconds, as it does in Redis.
+    /// The position is a fencing number. It follows the clock in microseconds, as it does in Redis.
     fn spend(&mut self, params: &Params, _cost: u64, _delay: u64, now: u64) -> u64 {
         self.hold(params, (now / 1_000).max(self.fence + 1));
         self.fence
     }
 
     fn refund(&mut self, _params: &Params, _cost: u64, ticket: Ticket, _now: u64) {
-        self.expiries.remove(&ticket.mark);
+        self.expiries.remove(&ticket.position);
     }
 
     fn renew(&mut self, params: &Params, ticket: Ticket, put_back: bool) -> bool {
         let has_room = self.slots().held < params.burst;
-        let holds = self.expiries.contains_key(&ticket.mark) || put_back && has_room;
+        let holds = self.expiries.contains_key(&ticket.position) || put_back && has_room;
         if holds {
-            self.hold(params, ticket.mark);
+            self.hold(params, ticket.position);
         }
         holds
     }
@@ -65,7 +65,7 @@ impl AlgorithmState for Holders {
 
     /// The key stays until the clock has passed its last fencing number, so that the next is higher.
     fn busy_for(&self, params: &Params, now: u64) -> u64 {
-        let held_for = if self.expiries.is_empty() { 0 } else { params.span };
+        let held_for = if self.expiries.is_empty() { 0 } else { params.period };
         held_for.max((self.fence + 1).saturating_mul(1_000).saturating_sub(now))
     }
 

@@ -1,15 +1,12 @@
-//! The logic that all algorithms share: deciding, blocks, grants and restores.
+//! The logic that all algorithms share: deciding, blocks and grants.
 
 use super::{
     algorithm_state::{AlgorithmState, Elapsed},
-    extras::{Extras, Grant, Restored},
-    operation::{Action, OpResult, Operation, PastCharge, Restore, Ticket},
-    params::{Kind, Params},
+    extras::{Expiring, Extras, Grant},
+    operation::{Action, Issued, OpResult, Operation, PastCharge, Ticket},
+    params::{DAY, Kind, Params},
 };
-use crate::clock::SECOND;
-
-/// The least time for which a restore is remembered, so that it outlasts the other nodes' restores.
-const RESTORED_FOR: u64 = 10 * SECOND;
+use crate::clock::serial;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct KeyState<A> {
@@ -25,10 +22,12 @@ impl<A: AlgorithmState> KeyState<A> {
     /// the state has changed by more than the passing of time.
     #[inline(always)]
     pub(crate) fn run(&mut self, operation: &Operation, now: u64) -> (OpResult, bool) {
-        self.decide(operation, None, now)
+        let stepped_back = self.advance(&operation.params, operation.keeps_longer_period(), now);
+        let (result, changed) = self.decide(operation, None, now);
+        (result, changed || stepped_back)
     }
 
-    /// Does any operation, and says the same.
+    /// Does any operation on a state that is up to date, and says the same.
     pub(super) fn run_with(
         &mut self,
         operation: &Operation,
@@ -38,13 +37,12 @@ impl<A: AlgorithmState> KeyState<A> {
         if let Action::Take | Action::Probe | Action::Peek = operation.action {
             return self.decide(operation, Some(extras), now);
         }
-        self.advance(&operation.params, operation.keeps_longer_period(), now);
-        let ticket = Ticket { at: now / 1_000, mark: 0 };
+        let ticket = Ticket { at: now / 1_000, ..Ticket::default() };
         let mut result = OpResult { allowed: true, ticket, ..OpResult::default() };
         self.amend(operation, extras, &mut result, now);
         result.wait = self.blocked;
         self.describe(&operation.params, extras.grant.left(), &mut result, now);
-        (result, true)
+        (result, operation.action != Action::Merge)
     }
 
     /// Returns whether time has stepped back. Counting then starts again from the new time.
@@ -67,13 +65,13 @@ impl<A: AlgorithmState> KeyState<A> {
         now: u64,
     ) -> (OpResult, bool) {
         let Operation { ref params, action, mut cost, need, max_wait } = *operation;
-        let mut changed = self.advance(params, operation.keeps_longer_period(), now);
+        let mut changed = false;
         let wait = match &extras {
             Some(extras) => self.wait_with_grant(params, need, &extras.grant, now),
             None => self.algorithm.wait(params, need, now),
         };
         let allowed = self.blocked == 0 && wait <= max_wait;
-        let ticket = Ticket { at: now / 1_000, mark: 0 };
+        let ticket = Ticket { at: now / 1_000, ..Ticket::default() };
         let mut result = OpResult { allowed, ticket, ..OpResult::default() };
 
         if allowed && matches!(action, Action::Take) {
@@ -83,7 +81,7 @@ impl<A: AlgorithmState> KeyState<A> {
                 }
                 cost = extras.grant.spend(cost);
             }
-            result.ticket.mark = self.algorithm.spend(params, cost, wait, now);
+            result.ticket.position = self.algorithm.spend(params, cost, wait, now);
             changed = true;
         } else if !allowed && params.block_for > 0 && self.blocked == 0 {
             result.block_started = self.start_block(operation, extras.as_deref_mut(), wait, now);
@@ -112,7 +110,6 @@ impl<A: AlgorithmState> KeyState<A> {
 
     /// Blocks a key that was refused for `wait`, and says whether it did. The block lasts at least that long, so
     /// that a try in between cannot start another one which outlasts the first refusal's `Retry-After`.
-    #[inline(always)]
     fn start_block(
         &mut self,
         operation: &Operation,
@@ -127,20 +124,51 @@ impl<A: AlgorithmState> KeyState<A> {
         let refused_without_pending = self.wait_with_spare(params, need, spare, now) > 0;
         let starts = action != Action::Peek && max_wait == 0 && refused_without_pending;
         if starts {
-            self.block(params, extras, params.block_after(extras.blocks.count).max(wait), now);
+            let time = params.block_after(extras.blocks.count).max(wait);
+            self.block(params, extras, (time, 1), serial(), now);
         }
         starts
     }
 
-    /// Blocks the key for at least `time`, and counts that among its repeats.
-    #[inline(always)]
-    fn block(&mut self, params: &Params, extras: &mut Extras, time: u64, now: u64) {
-        if time > self.blocked {
-            if params.repeats.grow() {
-                extras.add_blocks((self.blocked == 0).into(), now.saturating_add(time));
-            }
-            self.blocked = time;
+    /// Blocks the key for at least `time`, and adds `repeats` to the count of its blocks unless it is blocked.
+    pub(super) fn block(
+        &mut self,
+        params: &Params,
+        extras: &mut Extras,
+        (time, repeats): (u64, u64),
+        serial: u64,
+        now: u64,
+    ) {
+        let end = now.saturating_add(time);
+        if time > self.blocked && params.repeats.grow() {
+            extras.add_blocks(if self.blocked == 0 { repeats } else { 0 }, end);
         }
+        self.blocked = self.blocked.max(time);
+        let order = extras.order_until(params.is_shared, end);
+        order.blocked = order.blocked.max(serial);
+    }
+
+    /// Ends the block. That is remembered for as long as another node may know of the block, or of what a reset
+    /// forgets with it.
+    pub(super) fn lift(&mut self, params: &Params, extras: &mut Extras, serial: u64, now: u64) {
+        let matters_for = std::mem::take(&mut self.blocked)
+            .max(params.block_for)
+            .max((2 * params.period).min(DAY));
+        let order = extras.order_until(params.is_shared, now.saturating_add(matters_for));
+        order.lifted = order.lifted.max(serial);
+    }
+
+    fn reset(&mut self, params: &Params, extras: &mut Extras, issued: Issued, now: u64) {
+        if issued.follows(extras.order.blocked) {
+            self.lift(params, extras, issued.after(extras.order.blocked), now);
+            extras.blocks = Expiring::default();
+        }
+        if issued.follows(extras.order.granted) {
+            extras.grant = Grant::default();
+        }
+        extras.order.reset = extras.order.reset.max(issued.serial);
+        extras.pending = Expiring::default();
+        self.algorithm.reset(params, now);
     }
 
     fn amend(
@@ -153,42 +181,36 @@ impl<A: AlgorithmState> KeyState<A> {
         let Operation { ref params, action, cost, need, .. } = *operation;
         match action {
             Action::Force => {
-                result.ticket.mark = self.algorithm.spend(params, extras.grant.spend(cost), 0, now);
+                result.ticket.position =
+                    self.algorithm.spend(params, extras.grant.spend(cost), 0, now);
             }
-            Action::Backdate(age) => {
+            Action::Backdate(past) => {
                 let cost = extras.grant.spend(cost);
-                self.algorithm.backdate(params, PastCharge { cost, age }, now);
+                self.algorithm.backdate(params, PastCharge { cost, age: past.age }, now);
             }
             Action::Refund(ticket) => {
-                let age = ticket.age(now);
                 extras.settle_pending(cost);
-                let cost = extras.grant.refund(cost, age, now);
-                // A restored log has the cost, but maybe not in the entry that the ticket names.
-                match extras.restored.is_some() && params.kind == Kind::Log {
-                    true => self.algorithm.uncharge(params, PastCharge { cost, age }, now),
-                    false => self.algorithm.refund(params, cost, ticket, now),
-                }
+                let cost = extras.grant.refund(cost, ticket.age(now), now);
+                self.algorithm.refund(params, cost, ticket, now);
             }
-            Action::Uncharge(age) => {
+            Action::Uncharge(past) => {
                 extras.settle_pending(cost);
-                let cost = extras.grant.refund(cost, age, now);
-                self.algorithm.uncharge(params, PastCharge { cost, age }, now);
+                let cost = extras.grant.refund(cost, past.age, now);
+                self.algorithm.uncharge(params, PastCharge { cost, age: past.age }, now);
             }
-            Action::Confirm(_) => extras.settle_pending(cost),
-            Action::Reset => {
-                // A restore that is still on its way must not bring back what is reset now.
-                let restore = Restore { seen_at: now / 1_000 + 1, ..Restore::default() };
-                let restored = extras.restored.map(|earlier| Restored { restore, ..earlier });
-                *extras = Extras { restored, ..Extras::default() };
-                self.blocked = 0;
-                self.algorithm.reset(params, now);
+            Action::Confirm => extras.settle_pending(cost),
+            Action::Reset(issued) => self.reset(params, extras, issued, now),
+            Action::Block(time, issued) if issued.follows(extras.order.lifted) => {
+                self.block(params, extras, (time, cost), issued.after(extras.order.lifted), now);
             }
-            Action::Block(time) => self.blocked = time,
-            Action::BlockAtLeast(time) => self.block(params, extras, time, now),
-            Action::Unblock => self.blocked = 0,
-            Action::Grant if matches!(params.kind, Kind::Slots | Kind::Breaker) => {}
-            Action::Grant => extras.grant.add(cost, now, self.algorithm.end_of_period(params, now)),
-            Action::Restore(restore) => self.restore(params, extras, restore, now),
+            Action::Unblock(issued) if issued.follows(extras.order.blocked) => {
+                self.lift(params, extras, issued.after(extras.order.blocked), now);
+            }
+            Action::Grant if !matches!(params.kind, Kind::Slots | Kind::Breaker) => {
+                let until = self.algorithm.end_of_period(params, now);
+                extras.grant.add(cost, now, until);
+                extras.order_until(params.is_shared, until).granted = serial();
+            }
             Action::Lease(life) if self.blocked == 0 => {
                 let from_grant = extras.grant.left().min(cost) / need.max(1) * need;
                 extras.grant.spend(from_grant);
@@ -198,52 +220,14 @@ impl<A: AlgorithmState> KeyState<A> {
             Action::Renew(ticket) | Action::Hold(ticket) => {
                 let put_back = matches!(action, Action::Hold(_));
                 result.allowed = self.algorithm.renew(params, ticket, put_back);
-                result.ticket.mark = ticket.mark;
+                result.ticket.position = ticket.position;
             }
             Action::Report(ticket, failed) => {
                 result.granted = self.algorithm.report(params, ticket, failed).into();
             }
-            Action::Lease(_) | Action::Take | Action::Probe | Action::Peek => {}
+            Action::Block(..) | Action::Unblock(_) | Action::Grant | Action::Lease(_) => {}
+            Action::Take | Action::Probe | Action::Peek | Action::Merge => {}
         }
-    }
-
-    /// Adds `restore` to what has been counted since the loss, in place of a lower-ranking one.
-    fn restore(&mut self, params: &Params, extras: &mut Extras, restore: Restore, now: u64) {
-        if extras.restored.is_some_and(|earlier| restore.rank() <= earlier.restore.rank()) {
-            return;
-        }
-        // Adding comes first. Refunds may have left less than the earlier restore brought, and no count goes
-        // below zero.
-        for charge in restore.charges {
-            self.algorithm.backdate(params, charge, now);
-        }
-        if let Some(Restored { restore: earlier, at, .. }) = extras.restored {
-            let since = now.saturating_sub(at);
-            for PastCharge { cost, age } in earlier.charges {
-                let charge = PastCharge { cost, age: age.saturating_add(since) };
-                self.algorithm.undo_backdate(params, charge, now);
-            }
-            if self.blocked <= earlier.blocked_for.saturating_sub(since) {
-                self.blocked = 0;
-            }
-            extras.grant.given = extras.grant.given.saturating_sub(earlier.grant);
-        }
-        self.blocked = self.blocked.max(restore.blocked_for);
-        if self.blocked > 0 && params.repeats.grow() && extras.blocks.count == 0 {
-            extras.add_blocks(1, now.saturating_add(self.blocked));
-        }
-        // An earlier restore's pending cost is not taken out. Too much of it only puts off a block.
-        if restore.pending > 0 {
-            extras.add_pending(restore.pending, now);
-        }
-        if restore.grant > 0 {
-            extras.grant.add(restore.grant, now, now.saturating_add(restore.grant_for));
-        }
-        let matters_for =
-            self.algorithm.busy_for(params, now).max(self.blocked).max(restore.grant_for);
-        let until = now.saturating_add(matters_for.max(RESTORED_FOR));
-        let until = until.max(self.algorithm.end_of_period(params, now));
-        extras.restored = Some(Restored { restore, at: now, until });
     }
 
     /// Fills in what is left, of which `granted` is a grant's.
@@ -270,10 +254,5 @@ impl<A: AlgorithmState> KeyState<A> {
     #[inline(always)]
     pub(crate) fn idle_at(&self, params: &Params) -> u64 {
         self.stamp.saturating_add(self.blocked.max(self.algorithm.busy_for(params, self.stamp)))
-    }
-
-    /// The same stamp and block around another algorithm state.
-    pub(super) fn with<B>(&self, algorithm: B) -> KeyState<B> {
-        KeyState { stamp: self.stamp, blocked: self.blocked, algorithm }
     }
 }

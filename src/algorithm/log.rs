@@ -47,7 +47,7 @@ impl Log {
     /// The usage once `elapsed` more has passed: the costs that count, and the time until the oldest and the
     /// newest of them is gone.
     pub(super) fn usage_after(&self, params: &Params, elapsed: u64) -> Usage {
-        let period = params.span.saturating_sub(elapsed);
+        let period = params.period.saturating_sub(elapsed);
         let (first, used) = self.counted(period);
         let until_gone = |entry| self.until_gone(entry, period);
         [used, until_gone(self.entries.get(first)), until_gone(self.entries.back())]
@@ -110,7 +110,7 @@ impl AlgorithmState for Log {
         while let Some(&(at, cost)) = self.entries.front() {
             // No limit could use more of a longer period's entries than `MAX_LOG`.
             let keeps_longer = keeps_longer && self.entries.len() <= MAX_LOG as usize;
-            let period = if keeps_longer { self.period } else { self.period.min(params.span) };
+            let period = if keeps_longer { self.period } else { self.period.min(params.period) };
             if at + period > self.time {
                 break;
             }
@@ -121,12 +121,12 @@ impl AlgorithmState for Log {
             self.entries.shrink_to(self.entries.len() * 2);
         }
         let longer = if keeps_longer && !self.entries.is_empty() { self.period } else { 0 };
-        self.period = params.span.max(longer);
+        self.period = params.period.max(longer);
     }
 
     fn wait(&self, params: &Params, need: u64, _now: u64) -> u64 {
         let queued = self.until_gone(self.entries.back(), 0);
-        let (first, used) = self.counted(params.span);
+        let (first, used) = self.counted(params.period);
         let mut excess = used.saturating_add(need).saturating_sub(params.burst);
         if excess == 0 {
             return queued;
@@ -141,10 +141,10 @@ impl AlgorithmState for Log {
         }
         // Entries that were not read cost 1 or more, so this is never too early.
         let enough = self.entries.get(index.saturating_add(excess as usize - 1));
-        self.until_gone(enough.or(self.entries.back()), params.span).max(queued)
+        self.until_gone(enough.or(self.entries.back()), params.period).max(queued)
     }
 
-    /// The mark is the entry's time.
+    /// The position is the entry's time.
     fn spend(&mut self, _params: &Params, cost: u64, delay: u64, _now: u64) -> u64 {
         let newest = self.entries.back().map_or(0, |&(time, _)| time);
         let time = newest.max(self.time + delay);
@@ -152,8 +152,25 @@ impl AlgorithmState for Log {
         time
     }
 
-    fn refund(&mut self, _params: &Params, cost: u64, ticket: Ticket, _now: u64) {
-        self.take_out(self.index_after(ticket.mark), ticket.mark, cost);
+    fn refund(&mut self, params: &Params, cost: u64, ticket: Ticket, now: u64) {
+        let rest = self.take_out(self.index_after(ticket.position), ticket.position, cost);
+        if ticket.lineage > 0 {
+            // A merge may have put the cost into another entry than the one that the ticket names.
+            self.uncharge(params, PastCharge { cost: rest, age: ticket.age(now) }, now);
+        }
+    }
+
+    fn raise(&mut self, params: &Params, charges: [PastCharge; 2], now: u64) -> bool {
+        let charges =
+            charges.map(|it| if it.age < params.period { it } else { PastCharge::default() });
+        let missing = (charges[0].cost.saturating_add(charges[1].cost))
+            .saturating_sub(self.counted(params.period).1);
+        self.backdate_up_to(params, charges, missing, now);
+        missing > 0
+    }
+
+    fn counted_after(&self, elapsed: u64) -> u64 {
+        if self.until_gone(self.entries.back(), self.period) > elapsed { self.total } else { 0 }
     }
 
     fn backdate(&mut self, _params: &Params, PastCharge { cost, age }: PastCharge, _now: u64) {
@@ -182,7 +199,7 @@ impl AlgorithmState for Log {
     }
 
     fn full_in(&self, params: &Params, _now: u64) -> u64 {
-        self.until_gone(self.entries.back(), params.span)
+        self.until_gone(self.entries.back(), params.period)
     }
 
     fn busy_for(&self, _params: &Params, _now: u64) -> u64 {
@@ -193,22 +210,20 @@ impl AlgorithmState for Log {
         self.usage_after(params, 0)
     }
 
-    fn from_usage(params: &Params, usage: Usage, now: u64) -> Self {
-        let [_, oldest, newest] = usage;
+    /// The entries in between are not known. They count as the newest, so that this admits no more than the log did.
+    fn from_usage(period: u64, [used, oldest, newest]: Usage, now: u64) -> Self {
         let mut log =
-            Self { time: now.saturating_add(START), period: params.span, ..Self::default() };
-        for (left, PastCharge { cost, .. }) in
-            [oldest, newest.max(oldest)].into_iter().zip(Self::as_charges(params, usage))
-        {
-            let time = (log.time - params.span).saturating_add(left.min(u64::MAX / 8));
+            Self { time: now.saturating_add(START), period: period.min(START), ..Self::default() };
+        for (left, cost) in [(oldest, used.min(1)), (newest.max(oldest), used.saturating_sub(1))] {
+            let time = (log.time - log.period).saturating_add(left.min(u64::MAX / 8));
             log.insert(log.entries.len(), time, cost);
         }
         log
     }
 
-    /// The entries in between are not known, so all but the oldest token count as the newest.
-    fn as_charges(params: &Params, [used, oldest, newest]: Usage) -> [PastCharge; 2] {
-        let charge = |cost, left| PastCharge { cost, age: params.span.saturating_sub(left) };
-        [charge(used.min(1), oldest), charge(used.saturating_sub(1), newest)]
+    /// The entries in between count as the oldest, so that a store refuses for no longer than the log would have.
+    fn as_charges(period: u64, [used, oldest, newest]: Usage) -> [PastCharge; 2] {
+        let charge = |cost, left| PastCharge { cost, age: period.saturating_sub(left) };
+        [charge(used.saturating_sub(1), oldest), charge(used.min(1), newest)]
     }
 }

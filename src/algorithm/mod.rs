@@ -17,21 +17,27 @@ mod holders;
 mod interned;
 mod key_state;
 pub(crate) mod lease;
+mod ledger;
 mod log;
+mod merge;
 mod operation;
 mod params;
 mod slots;
+mod snapshot;
 mod state;
 mod window;
+mod with_ledger;
 
 pub use self::{block_for::BlockFor, breaker::Breaker, params::Algorithm};
 pub(crate) use self::{
     bucket::Bucket,
     calendar::{Anchor, Calendar},
     key_state::KeyState,
-    operation::{Action, OpResult, Operation, Snapshot, Ticket},
-    params::{Kind, Params, TICKS_PER_NANO},
+    ledger::{CHARGED, Ledger, REFUNDED},
+    operation::{Action, Issued, OpResult, Operation, Past, Ticket},
+    params::{DAY, Kind, Params, TICKS_PER_NANO},
     slots::Slots,
+    snapshot::{Known, Snapshot},
     state::State,
     window::Window,
 };

@@ -25,18 +25,30 @@ impl Operation {
         Self { action, ..self }
     }
 
-    /// Whether usage that was counted under a longer period stays under it. Only a request moves a key to a
-    /// shorter period, and a window or a log moves only if the rule no longer has the longer one.
-    #[inline(always)]
+    /// Whether a bucket or a log keeps usage that was counted under a longer period. Only a request moves a key to
+    /// a shorter period, and a log moves only if the rule no longer has the longer one.
+    #[inline]
     pub(crate) fn keeps_longer_period(&self) -> bool {
         match (self.action, self.params.kind) {
-            // A look at a state may write it, to drop a log's old entries or to follow an old bucket.
-            (Action::Probe | Action::Peek, Kind::Log | Kind::Fixed | Kind::Sliding) => true,
+            (Action::Take, Kind::Log) => self.params.several_periods,
             (Action::Take | Action::Probe | Action::Peek | Action::Lease(_), kind) => {
-                self.params.several_periods && !kind.is_bucket()
+                !kind.is_bucket()
             }
             _ => true,
         }
+    }
+
+    /// The operations that make the charge of `ticket` end at `kept`, which may be more than its cost.
+    pub(crate) fn settlements(self, ticket: Ticket, kept: u64) -> impl Iterator<Item = Self> {
+        let Self { params, cost, .. } = self;
+        let confirmed = if params.counts_responses { kept.min(cost) } else { 0 };
+        let all = [
+            (Action::Refund(ticket), cost.saturating_sub(kept)),
+            (Action::Confirm, confirmed),
+            (Action::Backdate(ticket.past(0)), kept.saturating_sub(cost)),
+        ];
+        let needed = all.into_iter().filter(|&(_, cost)| cost > 0);
+        needed.map(move |(action, cost)| Self::new(params, action, cost))
     }
 }
 
@@ -50,26 +62,24 @@ pub(crate) enum Action {
     Peek,
     /// Spends the cost even if that leaves a debt.
     Force,
-    /// Spends the cost as if this long ago, even into debt. Only what would still count is added.
-    Backdate(u64),
+    /// Spends the cost as if in the past, even into debt. Only what would still count is added.
+    Backdate(Past),
     /// Gives back the cost, which is all or part of what the ticket was charged; or frees its slot.
     Refund(Ticket),
-    /// Gives back a cost that was charged this long ago and has no ticket.
-    Uncharge(u64),
-    /// Says that the ticket's cost stays charged, so that it is no longer pending.
-    Confirm(Ticket),
+    /// Gives back a cost that was charged in the past and has no ticket of this store's.
+    Uncharge(Past),
+    /// Says that the cost stays charged, so that it is no longer pending.
+    Confirm,
     /// Forgets the key's usage, block, earlier blocks and grant. Slots stay held.
-    Reset,
-    /// Refuses the key for this long.
-    Block(u64),
-    /// The same, unless the key is already blocked for longer.
-    BlockAtLeast(u64),
+    Reset(Issued),
+    /// Refuses the key for at least this long. The cost, 0 or 1, is added to the count of its blocks.
+    Block(u64, Issued),
     /// Ends a block and keeps the usage.
-    Unblock,
+    Unblock(Issued),
     /// Adds the cost to the key's quota until its period ends.
     Grant,
-    /// Tells a store that has lost its data what a node last saw of the key.
-    Restore(Restore),
+    /// Only takes in what a node [knows](super::Known) of the key, which comes beside the operation.
+    Merge,
     /// Takes up to the cost from a bucket, in multiples of the need, to be spent within this time.
     Lease(u64),
     /// Restarts the TTL of the ticket's slot. It is refused if the slot is lost.
@@ -86,12 +96,53 @@ pub(crate) struct Ticket {
     /// The store's time in microseconds.
     pub at: u64,
     /// Where the charge went: a place in a bucket's queue, a window, a log entry or a fencing number.
-    pub mark: u64,
+    pub position: u64,
+    /// The [`Ledger`](super::Ledger)'s lineage that counted it; 0 if the key has no ledger.
+    pub lineage: u64,
 }
 
 impl Ticket {
     pub(super) fn age(self, now: u64) -> u64 {
         (now / 1_000).saturating_sub(self.at) * 1_000
+    }
+
+    pub(crate) fn past(self, age: u64) -> Past {
+        Past { age, at: self.at, lineage: self.lineage }
+    }
+}
+
+/// When a cost was incurred.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Past {
+    /// How long ago, which is what an algorithm goes by.
+    pub age: u64,
+    /// The store's time in microseconds, which decides a ledger's period. If it is 0, the age does.
+    pub at: u64,
+    /// A [serial](crate::clock::serial) from that time, or 0. What came before a reset does not count.
+    pub lineage: u64,
+}
+
+/// When a reset, a block or its end was asked for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Issued {
+    pub serial: u64,
+    /// Whether it has waited for the store. It then leaves alone what others have done since.
+    pub is_late: bool,
+}
+
+impl Issued {
+    pub(crate) fn now() -> Self {
+        Self { serial: crate::clock::serial(), is_late: false }
+    }
+
+    /// Whether it overrules what was done at `serial`.
+    pub(super) fn follows(self, serial: u64) -> bool {
+        !self.is_late || self.serial >= serial
+    }
+
+    /// Its place after what was done at `serial`, which a node whose clock is behind must still get.
+    pub(super) fn after(self, serial: u64) -> u64 {
+        if self.is_late { self.serial } else { self.serial.max(serial + 1) }
     }
 }
 
@@ -102,33 +153,15 @@ pub(crate) struct PastCharge {
     pub age: u64,
 }
 
-/// A key's state as one node remembers it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Restore {
-    /// The store's time, in microseconds, when the node last heard of the key.
-    pub seen_at: u64,
-    pub charges: [PastCharge; 2],
-    pub blocked_for: u64,
-    pub grant: u64,
-    pub grant_for: u64,
-    /// The part of the charges whose responses were not known yet. A stored restore does not keep it.
-    pub pending: u64,
-}
-
-impl Restore {
-    /// Of several nodes' restores, the one that ranks highest counts.
-    pub(super) fn rank(&self) -> impl Ord + use<> {
-        let [first, second] = self.charges;
-        (self.seen_at, first.cost.saturating_add(second.cost), self.blocked_for > 0)
-    }
-}
-
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct OpResult {
     pub allowed: bool,
     pub blocked: bool,
     /// Whether it was this refusal that started the block.
     pub block_started: bool,
+    /// Whether a merge added anything, and whether that proves that the store had lost it.
+    pub raised: bool,
+    pub proves_loss: bool,
     /// The tokens that a lease got, or 1 for a report that opened a breaker.
     pub granted: u64,
     pub remaining: u64,
@@ -148,8 +181,3 @@ impl OpResult {
         Self { wait, next: wait, full_in: wait, ..Self::default() }
     }
 }
-
-/// A key's state with no absolute time in it, from which a node can cache it: the algorithm's three numbers,
-/// then what is left of a grant, the time until that ends, the pending cost, the count of recent blocks, and
-/// what is left of a block.
-pub(crate) type Snapshot = [u64; 8];

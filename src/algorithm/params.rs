@@ -17,7 +17,7 @@ pub(crate) const TICKS_PER_NANO: u64 = 16;
 pub(super) const MAX_DEBT: u64 = 1 << 62;
 /// The largest limit of a sliding log.
 pub(super) const MAX_LOG: u64 = 100_000;
-pub(super) const DAY: u64 = 86_400 * SECOND;
+pub(crate) const DAY: u64 = 86_400 * SECOND;
 
 /// The field of a rule that cannot work, and why.
 pub(crate) type Problem = (&'static str, &'static str);
@@ -87,41 +87,41 @@ pub(crate) struct Params {
     pub kind: Kind,
     /// Whether a charge is pending until its response is known. Pending charges start no block.
     pub counts_responses: bool,
-    /// Whether one key may meet quotas with different periods under this rule, such as a daily default and
-    /// a monthly plan. A request under the shorter then leaves the longer one's count in place.
+    /// Whether the rule has quotas with different periods, such as a daily default and a monthly plan.
     pub several_periods: bool,
-    /// Whether this fixed window is a long quota's default, whose usage Redis may still hold as a bucket.
-    pub replaces_bucket: bool,
+    /// Whether the key's state is in a store, where other nodes change it too.
+    pub is_shared: bool,
+    /// Whether an operation starts a [`Ledger`](super::Ledger) for a key that has none.
+    pub keeps_ledger: bool,
     /// A breaker opens at this many failures among `burst` responses.
     pub trip: u16,
     pub repeats: Repeats,
     pub calendar: Calendar,
-    /// The quota's period in seconds, rounded up. A grant to a bucket or a log lasts this long.
-    pub period: u32,
     /// The most that can be used at once.
     pub burst: u64,
-    /// For a bucket, the ticks between two tokens. Otherwise nanoseconds: a window's or a log's period, a
-    /// shared slot's TTL, or the time that a breaker stays open.
-    pub span: u64,
+    /// The ticks between two tokens of a bucket; 0 for any other kind.
+    pub interval: u64,
+    /// In nanoseconds: the quota's period, a shared slot's TTL, or the time that a breaker stays open.
+    pub period: u64,
     pub warm_up: u64,
     /// The nanoseconds of a key's first block, or 0 if a refusal starts none.
     pub block_for: u64,
 }
 
 impl Params {
-    #[inline(always)]
-    pub(crate) fn new(kind: Kind, burst: u64, span: u64) -> Self {
+    pub(crate) fn new(kind: Kind, burst: u64, period: u64) -> Self {
         Self {
             kind,
             counts_responses: false,
             several_periods: false,
-            replaces_bucket: false,
+            is_shared: false,
+            keeps_ledger: false,
             trip: 0,
             repeats: Repeats::default(),
             calendar: Calendar::default(),
-            period: 0,
             burst,
-            span,
+            interval: 0,
+            period,
             warm_up: 0,
             block_for: 0,
         }
@@ -129,82 +129,103 @@ impl Params {
 
     /// The same rule under a quota that is only known at run time.
     pub(crate) fn with_quota(self, quota: Quota) -> Result<Self, Problem> {
-        Self { several_periods: true, ..self }.for_quota(quota)
+        let params = Self { several_periods: true, ..self }.for_quota(quota)?;
+        // A check without this quota would drop the log's older entries, unless a ledger tells it of them.
+        let outlasts_rule = self.kind == Kind::Log && params.period > self.period;
+        Ok(Self { keeps_ledger: params.keeps_ledger || outlasts_rule, ..params })
     }
 
     /// The same rule under `quota`.
     pub(crate) fn for_quota(self, quota: Quota) -> Result<Self, Problem> {
-        let (burst, span) = match (self.kind, quota.slots()) {
+        let (burst, interval, period) = match (self.kind, quota.slots()) {
             (Kind::Breaker, _) => return Err(("limit", "a breaker has no quota")),
-            (Kind::Slots, _) if quota.is_unlimited() => (u64::MAX, self.span),
-            (Kind::Slots, Some(slots)) => (slots, self.span),
+            (Kind::Slots, _) if quota.is_unlimited() => (u64::MAX, 0, self.period),
+            (Kind::Slots, Some(slots)) => (slots, 0, self.period),
             (Kind::Slots, None) => return Err(("limit", "an `in_flight` rule takes a number")),
             (_, Some(_)) => {
                 return Err(("limit", "a number needs `in_flight`; write a limit like \"100/s\""));
             }
-            _ if quota.is_unlimited() => (u64::MAX, 1_000),
+            _ if quota.is_unlimited() => (u64::MAX, 1_000, 1_000),
             _ if quota.period().is_zero() => return Err(("limit", "the period is zero")),
-            _ if quota.count() == 0 => (0, 1_000),
+            _ if quota.count() == 0 => (0, 1_000, 1_000),
             _ if quota.count() > MAX_COUNT => return Err(("limit", "the count is above 2^53")),
             _ if quota.burst_size() == 0 => {
                 let why = "a burst of 0 admits nothing; to refuse all, set the limit to 0";
                 return Err(("burst", why));
             }
-            (kind, _) if kind.is_bucket() => (quota.burst_size(), interval(quota)?),
-            (kind, _) => (quota.count(), width(kind, quota)?),
+            (kind, _) if kind.is_bucket() => (
+                quota.burst_size(),
+                interval(quota)?,
+                nanos(quota.period()).clamp(1_000, 3_660 * DAY),
+            ),
+            (kind, _) => (quota.count(), 0, width(kind, quota)?),
         };
+        // In memory a window starts its ledger by itself, when it meets a second period.
+        let may_lose_usage = self.is_shared || self.several_periods && !self.kind.is_window();
         Ok(Self {
             calendar: self.calendar.with_unit(quota.months(), quota.is_weeks()),
-            period: nanos(quota.period()).div_ceil(SECOND).try_into().unwrap_or(u32::MAX),
+            keeps_ledger: may_lose_usage && period >= DAY,
             burst,
-            span,
+            interval,
+            period,
             ..self
         })
     }
 
     /// The same quota, with periods that run from `anchor`. Only fixed windows of a day or more heed it.
     pub(crate) fn anchored(self, anchor: Anchor) -> Self {
-        match self.is_long_window() {
-            true => Self { calendar: self.calendar.anchored(anchor, self.span / 1_000), ..self },
+        match self.kind == Kind::Fixed && self.is_long() {
+            true => Self { calendar: self.calendar.anchored(anchor, self.width()), ..self },
             false => self,
         }
     }
 
-    fn is_long_window(&self) -> bool {
-        self.kind == Kind::Fixed && self.span >= DAY
+    /// Whether the period is a day or more.
+    #[inline]
+    pub(crate) fn is_long(&self) -> bool {
+        self.period >= DAY
     }
 
-    /// The calendar that windows follow, unless they are simply counted from the epoch.
+    /// The period in microseconds, the unit of windows and ledgers.
+    #[inline]
+    pub(crate) fn width(&self) -> u64 {
+        self.period / 1_000
+    }
+
+    /// The calendar that periods follow, unless they are simply counted from the epoch.
     #[inline]
     pub(crate) fn calendar(&self) -> Option<Calendar> {
-        (self.calendar != Calendar::default() && self.is_long_window()).then_some(self.calendar)
+        let has_calendar = self.is_long() && self.kind != Kind::Sliding;
+        (self.calendar != Calendar::default() && has_calendar).then_some(self.calendar)
     }
 
     /// The end of the window that holds `time`. Both are microseconds since the epoch.
-    pub(super) fn end_of_window(&self, time: u64) -> u64 {
-        let width = self.span / 1_000;
+    pub(crate) fn end_of_window(&self, time: u64) -> u64 {
         match self.calendar() {
-            Some(calendar) => calendar.end_of_window(width, time),
-            None => time - time % width + width,
+            Some(calendar) => calendar.end_of_window(self.width(), time),
+            None => time - time % self.width() + self.width(),
         }
     }
 
-    /// A number that is the same for two times, in nanoseconds since the epoch, if they lie in one window.
-    /// It is 0 for an algorithm that has no windows.
-    pub(crate) fn fixed_window_id(&self, time: u64) -> u64 {
-        if self.kind.is_window() { self.end_of_window(time / 1_000) } else { 0 }
+    /// The start and the end of the window that holds `time`.
+    pub(super) fn window_at(&self, time: u64) -> [u64; 2] {
+        match self.calendar() {
+            Some(calendar) => calendar.starts(self.width(), time, [0, 1]),
+            None => [time - time % self.width(), self.end_of_window(time)],
+        }
     }
 
     /// Whether an ordinary request needs no more than a [`KeyState`](super::KeyState).
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_plain(&self) -> bool {
-        !(self.counts_responses || self.repeats.grow() || self.nests_windows())
+        !(self.keeps_ledger || self.has_block_history())
     }
 
-    /// Whether a key may have a window of a shorter period inside its longest.
-    #[inline(always)]
-    pub(crate) fn nests_windows(&self) -> bool {
-        self.several_periods && self.kind.is_window()
+    /// Whether a request may change what a key remembers beside a block: its pending cost, how many blocks it
+    /// has had, or when the last was set.
+    #[inline]
+    pub(crate) fn has_block_history(&self) -> bool {
+        self.block_for > 0 && (self.counts_responses || self.repeats.grow() || self.is_shared)
     }
 
     /// The length of the block that follows `earlier` ones.
@@ -215,18 +236,18 @@ impl Params {
 
     /// The same rule at `share` of its rate, with a burst of `burst`.
     pub(crate) fn scaled(self, share: f64, burst: u64) -> Self {
-        let span = match self.kind.is_bucket() {
-            true => exact_in_lua((self.span as f64 / share) as u64, burst),
-            false => self.span,
+        let interval = match self.kind.is_bucket() {
+            true => exact_in_lua((self.interval as f64 / share) as u64, burst),
+            false => 0,
         };
-        Self { burst, span, ..self }
+        Self { burst, interval, ..self }
     }
 
     /// One of `shards` parts of a bucket. The parts' rates and bursts add up to the whole.
     pub(crate) fn shard(self, shard: u16, shards: u16) -> Self {
         let (shard, shards) = (u64::from(shard), u64::from(shards));
         let burst = self.burst / shards + u64::from(shard < self.burst % shards);
-        Self { burst, span: exact_in_lua(self.span.saturating_mul(shards), burst), ..self }
+        Self { burst, interval: exact_in_lua(self.interval.saturating_mul(shards), burst), ..self }
     }
 
     /// Whether `need` can ever be there. A limit of 0 refuses even what costs nothing.
@@ -238,7 +259,7 @@ impl Params {
     /// The nanoseconds in which a bucket refills `tokens`.
     #[inline]
     pub(crate) fn refill(&self, tokens: u64) -> u64 {
-        self.span.saturating_mul(tokens).div_ceil(TICKS_PER_NANO)
+        self.interval.saturating_mul(tokens).div_ceil(TICKS_PER_NANO)
     }
 }
 

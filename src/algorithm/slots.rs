@@ -31,7 +31,7 @@ impl AlgorithmState for Slots {
         if self.held.saturating_add(need) <= params.burst { 0 } else { SECOND }
     }
 
-    /// The mark is a fencing number. It follows the clock, so that it still rises after the key is forgotten.
+    /// The position is a fencing number. It follows the clock, so that it still rises after the key is forgotten.
     #[inline(always)]
     fn spend(&mut self, _params: &Params, _cost: u64, _delay: u64, now: u64) -> u64 {
         self.held += 1;
@@ -63,7 +63,7 @@ impl AlgorithmState for Slots {
         [self.held, self.fence, 0]
     }
 
-    fn from_usage(_params: &Params, [held, ..]: Usage, _now: u64) -> Self {
+    fn from_usage(_period: u64, [held, ..]: Usage, _now: u64) -> Self {
         Self { held, fence: 0 }
     }
 

@@ -8,11 +8,13 @@ use super::{
     holders::Holders,
     key_state::KeyState,
     log::Log,
-    operation::{Action, OpResult, Operation, Restore, Snapshot},
+    operation::{Action, OpResult, Operation, PastCharge},
     params::{Kind, Params},
     slots::Slots,
-    window::{Nested, Window},
+    snapshot::{Known, Snapshot},
+    window::Window,
 };
+use crate::quota::MAX_COUNT;
 
 #[derive(Debug)]
 pub(crate) enum State {
@@ -60,19 +62,20 @@ impl State {
     }
 
     /// The state that a store described with `snapshot`.
-    #[inline]
-    pub(crate) fn restore(params: &Params, snapshot: Snapshot, now: u64) -> Self {
-        let [first, second, third, grant, grant_for, pending, blocks, blocked] = snapshot;
-        let mut state = Self::new(params.kind);
+    pub(crate) fn from_snapshot(kind: Kind, snapshot: &Snapshot) -> Self {
+        let Snapshot { at, width, usage, blocked_for, grant, grant_for, pending, blocks, .. } =
+            *snapshot;
+        let (mut state, now) = (Self::new(kind), at.min(1 << 52) * 1_000);
         each!(&mut state, key_state => {
-            (key_state.stamp, key_state.blocked) = (now, blocked);
-            key_state.algorithm = AlgorithmState::from_usage(params, [first, second, third], now);
+            (key_state.stamp, key_state.blocked) = (now, blocked_for);
+            key_state.algorithm = AlgorithmState::from_usage(width.saturating_mul(1_000), usage, now);
         }, _ => {});
-        if grant | pending | blocks != 0 {
-            let mut extras = Extras::default();
+        if grant | pending | blocks != 0 || snapshot.ledger.is_some() {
+            let mut extras =
+                Extras { ledger: snapshot.ledger.as_deref().cloned(), ..Extras::default() };
             extras.grant.add(grant, now, now.saturating_add(grant_for));
             extras.add_pending(pending, now);
-            extras.add_blocks(blocks, now.saturating_add(blocked));
+            extras.add_blocks(blocks, now.saturating_add(blocked_for));
             state.put_extras(extras, now);
         }
         state
@@ -86,67 +89,62 @@ impl State {
         if matches!(action, Action::Take | Action::Probe | Action::Peek) && params.is_plain() {
             match self {
                 Self::Bucket(key_state) => return decide(key_state, operation, now),
-                Self::Window(key_state) if key_state.algorithm.width <= params.span / 1_000 => {
+                Self::Window(key_state) if !key_state.algorithm.has_other_period(params, now) => {
                     return decide(key_state, operation, now);
                 }
                 Self::Slots(key_state) => return decide(key_state, operation, now),
                 _ => {}
             }
         }
-        // The state is moved out and back. If this call saw its address, it would have to be in memory for
-        // the arms above too. So would dropping the placeholder, which owns nothing.
-        let state = std::mem::replace(self, Self::new(Kind::Slots));
-        let (state, result, idle_at) = state.apply_with_extras(operation, now);
-        std::mem::forget(std::mem::replace(self, state));
-        (result, idle_at)
+        self.apply_with(operation, &[], now)
     }
 
-    #[inline(never)]
-    fn apply_with_extras(
-        mut self,
+    /// The same as [`apply`](Self::apply), after merging each of `known`.
+    pub(crate) fn apply_with(
+        &mut self,
         operation: &Operation,
+        known: &[Known],
         now: u64,
-    ) -> (Self, OpResult, Option<u64>) {
-        let (state, mut extras) = match &mut self {
-            Self::Extended(extended) => (&mut extended.0, extended.1),
-            state => (state, Extras::default()),
+    ) -> (OpResult, Option<u64>) {
+        let mut new = Extras::default();
+        let (state, extras) = match self {
+            Self::Extended(extended) => (&mut extended.0, &mut extended.1),
+            _ => (&mut *self, &mut new),
         };
         extras.expire(now);
         let (result, changed) = match state {
-            Self::Bucket(key_state) => {
-                on_copy(key_state, |it| it.run_with(operation, &mut extras, now))
+            Self::Bucket(kept) => {
+                on_copy(kept, |it| it.run_with_ledger(operation, extras, known, now))
             }
-            Self::Window(key_state) => {
-                on_copy(key_state, |it| run_window(it, operation, &mut extras, now))
+            Self::Window(kept) => {
+                on_copy(kept, |it| it.run_with_ledger(operation, extras, known, now))
             }
             Self::Log(key_state) => {
                 let period = key_state.algorithm.period;
-                let (result, changed) = key_state.run_with(operation, &mut extras, now);
+                let (result, changed) = key_state.run_with_ledger(operation, extras, known, now);
                 (result, changed || period != 0 && period != key_state.algorithm.period)
             }
             other => {
-                each!(other, it => it.run_with(operation, &mut extras, now), _ => Default::default())
+                each!(other, it => it.run_with_ledger(operation, extras, known, now), _ => Default::default())
             }
         };
-        if changed {
-            self.put_extras(extras, now);
+        match self {
+            _ if !changed => {}
+            Self::Extended(extended) if extended.1.idle_at() > now => {}
+            Self::Extended(extended) => {
+                *self = std::mem::replace(&mut extended.0, Self::new(Kind::Slots))
+            }
+            _ => self.put_extras(new, now),
         }
-        let idle_at = changed.then(|| self.idle_at(&operation.params));
-        (self, result, idle_at)
+        (result, changed.then(|| self.idle_at(&operation.params)))
     }
 
-    /// Keeps `extras` beside the state, if anything is left of them.
+    /// Gives `extras` to a state that has none, if anything is left of them.
     pub(super) fn put_extras(&mut self, mut extras: Extras, now: u64) {
         extras.expire(now);
-        let needed = extras.idle_at() > now;
-        let placeholder = Self::new(Kind::Slots);
-        match self {
-            Self::Extended(extended) if needed => extended.1 = extras,
-            Self::Extended(extended) => *self = std::mem::replace(&mut extended.0, placeholder),
-            _ if needed => {
-                *self = Self::Extended(Box::new((std::mem::replace(self, placeholder), extras)))
-            }
-            _ => {}
+        if extras.idle_at() > now || extras.shorter.is_some() {
+            *self =
+                Self::Extended(Box::new((std::mem::replace(self, Self::new(Kind::Slots)), extras)));
         }
     }
 
@@ -169,48 +167,62 @@ impl State {
             key_state.algorithm.usage(params, now)
         }
         let (state, extras) = self.parts();
-        let mut extras = extras.copied().unwrap_or_default();
+        let mut extras = extras.cloned().unwrap_or_default();
         extras.expire(now);
-        let [first, second, third] = match state {
+        let usage = match state {
             Self::Bucket(key_state) => usage(*key_state, params, now),
-            Self::Window(key_state) => {
-                let (own, _) = windows(key_state.algorithm, extras.shorter, params, now);
-                usage(key_state.with(own), params, now)
-            }
+            Self::Window(_) if extras.ledger.is_some() => Usage::default(),
+            Self::Window(key_state) => usage(*key_state, params, now),
             Self::Log(key_state) => {
-                let elapsed = now.saturating_sub(key_state.stamp);
-                key_state.algorithm.usage_after(params, elapsed)
+                key_state.algorithm.usage_after(params, now.saturating_sub(key_state.stamp))
             }
             other => each!(other, it => it.algorithm.usage(params, now), _ => Usage::default()),
         };
-        let Extras { grant, pending, blocks, .. } = extras;
-        let grant_for = grant.until.saturating_sub(now);
-        [
-            first,
-            second,
-            third,
-            grant.left(),
-            grant_for,
-            pending.count,
-            blocks.count,
-            self.blocked_for(now),
-        ]
+        Snapshot {
+            at: now / 1_000,
+            width: params.width(),
+            usage,
+            blocked_for: self.blocked_for(now),
+            grant: extras.grant.left(),
+            grant_for: extras.grant.until.saturating_sub(now),
+            pending: extras.pending.count,
+            blocks: extras.blocks.count,
+            lifted: extras.order.lifted,
+            seen: 0,
+            ledger: extras.ledger.map(Box::new),
+        }
     }
 
-    /// The operation that tells a store which has lost its data of this state's usage, grant and block.
-    /// `seen_at` is the `ticket.at` of the answer that the state comes from.
-    pub(crate) fn to_restore(&self, params: &Params, seen_at: u64, now: u64) -> Operation {
-        let [first, second, third, grant, grant_for, pending, _, blocked_for] =
-            self.snapshot(params, now);
-        let as_charges = match params.kind {
-            Kind::Token | Kind::Leaky => Bucket::as_charges,
-            Kind::Fixed | Kind::Sliding => Window::as_charges,
-            Kind::Log => Log::as_charges,
-            Kind::Slots | Kind::Breaker => Slots::as_charges,
+    /// A state that decides as this one does under `params`.
+    pub(crate) fn copy(&self, params: &Params, now: u64) -> Self {
+        Self::from_snapshot(params.kind, &self.snapshot(params, now))
+    }
+
+    /// What a key that was counted under this algorithm brings to the one of `params`. `now` is the time since the
+    /// epoch, and this state's clock is `behind` that.
+    pub(crate) fn export(&self, params: &Params, now: u64, behind: u64) -> Known {
+        let (state, extras) = self.parts();
+        let (mut extras, stamp) =
+            (extras.cloned().unwrap_or_default(), self.stamp().wrapping_add(behind));
+        extras.grant.until = extras.grant.until.wrapping_add(behind);
+        extras.ledger.iter_mut().for_each(|ledger| ledger.shift(behind as i64 / 1_000));
+        let own = || each!(state, it => it.to_ledger(params, &extras, stamp, now), _ => Default::default());
+        let at = stamp / 1_000;
+        let snapshot = Snapshot {
+            at,
+            blocked_for: self.blocked_for(self.stamp()),
+            grant: MAX_COUNT,
+            grant_for: params.end_of_window(now / 1_000).saturating_sub(at).saturating_mul(1_000),
+            // Any lifting of a block under the new algorithm came later.
+            seen: 1,
+            ledger: Some(Box::new(extras.ledger.clone().unwrap_or_else(own))),
+            ..Snapshot::default()
         };
-        let charges = as_charges(params, [first, second, third]);
-        let restore = Restore { seen_at, charges, blocked_for, grant, grant_for, pending };
-        Operation::new(*params, Action::Restore(restore), 0)
+        Known {
+            snapshot,
+            charges: [PastCharge::default(), PastCharge { cost: MAX_COUNT, age: 0 }],
+            is_import: true,
+        }
     }
 
     /// Fills in what is left of a state that is up to date.
@@ -227,6 +239,17 @@ impl State {
         each!(self, it => it.idle_at(params), it => it.0.idle_at(params).max(it.1.idle_at()))
     }
 
+    /// The cost that counted when the state was last brought up to date.
+    pub(crate) fn counted(&self) -> u64 {
+        let (state, extras) = self.parts();
+        match extras.and_then(|extras| extras.ledger.as_ref()) {
+            Some(ledger) => {
+                ledger.periods.iter().map(|it| it.standing(ledger.reset).counted).max().unwrap_or(0)
+            }
+            None => each!(state, it => it.algorithm.counted_after(0), _ => 0),
+        }
+    }
+
     /// When the state was last brought up to date; 0 if it is new.
     pub(crate) fn stamp(&self) -> u64 {
         each!(self, it => it.stamp, it => it.0.stamp())
@@ -236,6 +259,13 @@ impl State {
     #[inline]
     pub(crate) fn blocked_for(&self, now: u64) -> u64 {
         each!(self, it => it.blocked.saturating_sub(now.saturating_sub(it.stamp)), it => it.0.blocked_for(now))
+    }
+
+    /// Makes the key's block last just this long from `now`.
+    pub(crate) fn set_block(&mut self, time: u64, now: u64) {
+        let since =
+            |stamp: u64| if time > 0 { time.saturating_add(now.saturating_sub(stamp)) } else { 0 };
+        each!(self, it => it.blocked = since(it.stamp), it => it.0.set_block(time, now));
     }
 
     pub(crate) fn is_blocked_at(&self, now: u64) -> bool {
@@ -279,38 +309,4 @@ fn decide<A: AlgorithmState + Copy>(
         |it| it.run(operation, now),
     );
     (result, if changed { Some(kept.idle_at(&operation.params)) } else { None })
-}
-
-/// Of a key's windows, the one that `params` go on from, and the one of a longer period that is in use.
-fn windows(
-    main: Window,
-    shorter: Option<Window>,
-    params: &Params,
-    now: u64,
-) -> (Window, Option<Window>) {
-    let in_use = main.in_use(params.kind, now);
-    let longer = in_use.filter(|window| window.width > params.span / 1_000);
-    let shorter =
-        shorter.filter(|_| params.several_periods && (longer.is_some() || in_use.is_none()));
-    (shorter.unwrap_or(main), longer)
-}
-
-fn run_window(
-    key_state: &mut KeyState<Window>,
-    operation: &Operation,
-    extras: &mut Extras,
-    now: u64,
-) -> (OpResult, bool) {
-    let params = &operation.params;
-    let (shorter, longer) = windows(key_state.algorithm, extras.shorter.take(), params, now);
-    let keeps_longer = operation.keeps_longer_period() && operation.action != Action::Reset;
-    let Some(longer) = longer.filter(|_| keeps_longer) else {
-        key_state.algorithm = shorter;
-        return key_state.run_with(operation, extras, now);
-    };
-    let mut nested = key_state.with(Nested { shorter, longer });
-    let outcome = nested.run_with(operation, extras, now);
-    *key_state = nested.with(nested.algorithm.longer);
-    extras.shorter = params.several_periods.then_some(nested.algorithm.shorter);
-    outcome
 }

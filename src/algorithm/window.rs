@@ -1,15 +1,14 @@
 //! Fixed and sliding windows. A window's own times are microseconds since the epoch, as Redis has them.
 
+use smallvec::SmallVec;
+
 use super::{
     algorithm_state::{AlgorithmState, Elapsed, Usage},
+    ledger::Period,
     operation::{PastCharge, Ticket},
     params::{Kind, Params},
 };
 use crate::quota::MAX_COUNT;
-
-/// A window that ends this near to where its anchor says is left alone. One that a node has cached ends by
-/// the store's clock, not by the node's.
-const ANCHOR_TOLERANCE: u64 = 60_000_000;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Window {
@@ -25,10 +24,6 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    fn is_empty(&self) -> bool {
-        self.count == 0 && self.last == 0
-    }
-
     /// The part of `last` that still counts. It is rounded down, or a client that keeps just under the rate
     /// would be refused at the start of each window.
     #[inline(always)]
@@ -45,47 +40,11 @@ impl Window {
         (((room + 1) as f64 * self.width as f64 / count as f64).ceil() as u64).saturating_sub(1)
     }
 
-    /// This window at `now` under its own period, if anything in it still counts.
-    pub(super) fn in_use(mut self, kind: Kind, now: u64) -> Option<Self> {
-        let now = now / 1_000;
-        if now >= self.end && kind == Kind::Sliding {
-            let (end, width) = (self.end + self.width, self.width);
-            self = Self { end, width, count: 0, last: self.count, nearest: width };
-        }
-        self.nearest = self.nearest.min(self.end.saturating_sub(now));
-        (now < self.end && !self.is_empty()).then_some(self)
-    }
-
-    /// Moves to the period of `params`. A shorter window takes the counts as of `stamp`, when they were last
-    /// written. A longer one takes what still counts, and keeps it until its own end.
-    #[cold]
-    fn with_width(mut self, params: &Params, stamp: u64, now: u64) -> Self {
-        let width = params.span / 1_000;
-        if width < self.width && !self.is_empty() {
-            self.end = self.end.min(params.end_of_window(stamp / 1_000));
-        } else {
-            let used = self.in_use(params.kind, now).map_or(0, |it| it.count + it.weight());
-            let end = params.end_of_window(now / 1_000);
-            self = Self { end, width, count: used.min(MAX_COUNT), last: 0, nearest: width };
-        }
-        Self { width, ..self }
-    }
-
-    /// Gives the window the end that its key's anchor says. The count stays, so a change of billing day
-    /// hands out no quota before that day.
-    #[inline(always)]
-    fn follow_anchor(&mut self, params: &Params, now: u64) {
-        let anchored = params.end_of_window(self.end.saturating_sub(ANCHOR_TOLERANCE));
-        if anchored > self.end + ANCHOR_TOLERANCE {
-            self.end = params.end_of_window(now);
-        }
-    }
-
     /// The count that a charge made `age` nanoseconds ago belongs to, if it is one of the two.
     fn count_at(&mut self, params: &Params, age: u64, now: u64) -> Option<&mut u64> {
         let time = (now / 1_000).checked_sub(age / 1_000)?;
-        let start = match params.calendar().filter(|_| self.width == params.span / 1_000) {
-            Some(calendar) => calendar.starts(self.width, now / 1_000, [0])[0],
+        let start = match params.calendar() {
+            Some(_) => params.window_at(now / 1_000)[0],
             None => self.end.saturating_sub(self.width),
         };
         if time >= start || age == 0 {
@@ -99,9 +58,10 @@ impl Window {
 impl AlgorithmState for Window {
     #[inline(always)]
     fn advance(&mut self, params: &Params, elapsed: Elapsed) {
-        let (now, width) = (elapsed.now / 1_000, params.span / 1_000);
+        let (now, width) = (elapsed.now / 1_000, params.width());
         if self.width != width {
-            *self = self.with_width(params, elapsed.now - elapsed.nanos, elapsed.now);
+            // Whatever still counted under the other period has gone to a ledger.
+            *self = Self { width, ..Self::default() };
         }
         if now >= self.end {
             let in_reach = params.kind == Kind::Sliding && now < self.end + width;
@@ -111,8 +71,6 @@ impl AlgorithmState for Window {
         } else if self.end - now > 2 * width {
             // Time stepped far back. The count stands, but not until that day comes again.
             self.end = self.end.min(params.end_of_window(params.end_of_window(now)));
-        } else if params.calendar.is_anchored() {
-            self.follow_anchor(params, now);
         }
         self.nearest = self.nearest.min(self.end - now);
     }
@@ -130,7 +88,7 @@ impl AlgorithmState for Window {
         wait.saturating_mul(1_000)
     }
 
-    /// The mark is the window's end.
+    /// The position is the window's end.
     #[inline(always)]
     fn spend(&mut self, _params: &Params, cost: u64, _delay: u64, _now: u64) -> u64 {
         self.count = self.count.saturating_add(cost).min(MAX_COUNT);
@@ -138,10 +96,10 @@ impl AlgorithmState for Window {
     }
 
     fn refund(&mut self, _params: &Params, cost: u64, ticket: Ticket, now: u64) {
-        // A window that would still be running has handed its count on, if its end has changed.
-        if ticket.mark == self.end || ticket.mark > now / 1_000 {
+        // A window that would still be running has only had its end moved.
+        if ticket.position == self.end || ticket.position > now / 1_000 {
             self.count = self.count.saturating_sub(cost);
-        } else if ticket.mark + self.width == self.end {
+        } else if ticket.position + self.width == self.end {
             self.last = self.last.saturating_sub(cost);
         }
     }
@@ -189,74 +147,47 @@ impl AlgorithmState for Window {
     }
 
     #[inline]
-    fn from_usage(params: &Params, [count, last, left]: Usage, now: u64) -> Self {
-        let (nearest, width) = (left / 1_000, params.span / 1_000);
+    fn from_usage(period: u64, [count, last, left]: Usage, now: u64) -> Self {
+        let (nearest, width) = (left / 1_000, period / 1_000);
         let (count, last) = (count.min(MAX_COUNT), last.min(MAX_COUNT));
         Self { end: now / 1_000 + nearest, width, count, last, nearest }
     }
 
-    /// Each count is dated to the middle of what has passed of its window, so that a delay on the way to the
-    /// store does not move it into the next.
-    fn as_charges(params: &Params, [count, last, left]: Usage) -> [PastCharge; 2] {
-        // A calendar's window can be shorter than its usual length, by three days in thirty at most.
-        let shortest = params.span - params.calendar().map_or(0, |_| params.span / 10);
-        let passed = shortest.saturating_sub(left);
-        let in_last = passed + params.span / 2;
-        [PastCharge { cost: count, age: passed / 2 }, PastCharge { cost: last, age: in_last }]
-    }
-}
-
-/// A key's window under the operation's period, inside the one of a longer period that the key also uses.
-/// The shorter decides, and both count.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Nested {
-    pub shorter: Window,
-    /// Already moved on to the present.
-    pub longer: Window,
-}
-
-impl AlgorithmState for Nested {
-    fn advance(&mut self, params: &Params, elapsed: Elapsed) {
-        self.shorter.advance(params, elapsed);
+    fn as_charges(period: u64, [count, last, _]: Usage) -> [PastCharge; 2] {
+        [PastCharge { cost: last, age: period }, PastCharge { cost: count, age: 0 }]
     }
 
-    fn wait(&self, params: &Params, need: u64, now: u64) -> u64 {
-        self.shorter.wait(params, need, now)
+    fn raise(&mut self, params: &Params, charges: [PastCharge; 2], now: u64) -> bool {
+        let mut was_lower = false;
+        for PastCharge { cost, age } in charges {
+            if let Some(count) = self.count_at(params, age, now).filter(|count| **count < cost) {
+                (*count, was_lower) = (cost.min(MAX_COUNT), true);
+            }
+        }
+        was_lower
     }
 
-    fn spend(&mut self, params: &Params, cost: u64, delay: u64, now: u64) -> u64 {
-        self.shorter.spend(params, cost, delay, now);
-        self.longer.spend(params, cost, delay, now)
+    fn counted_after(&self, _elapsed: u64) -> u64 {
+        self.count + self.last
     }
 
-    fn refund(&mut self, params: &Params, cost: u64, ticket: Ticket, now: u64) {
-        self.shorter.uncharge(params, PastCharge { cost, age: ticket.age(now) }, now);
-        self.longer.refund(params, cost, ticket, now);
+    fn periods(&self, params: &Params, _stamp: u64, _now: u64) -> SmallVec<[(Period, u64); 2]> {
+        let Self { end, width, count, last, .. } = *self;
+        let own = params.window_at(end.saturating_sub(1));
+        let start = if width == params.width() && own[1] == end {
+            own[0]
+        } else {
+            end.saturating_sub(width)
+        };
+        let periods = [([start.saturating_sub(width), start], last), ([start, end], count)];
+        let periods = periods.into_iter().filter(|&([start, end], _)| start < end);
+        periods.map(|(bounds, count)| (Period::new(params.kind, width, bounds), count)).collect()
     }
 
-    fn backdate(&mut self, params: &Params, charge: PastCharge, now: u64) {
-        self.shorter.backdate(params, charge, now);
-        self.longer.backdate(params, charge, now);
-    }
-
-    fn uncharge(&mut self, params: &Params, charge: PastCharge, now: u64) {
-        self.shorter.uncharge(params, charge, now);
-        self.longer.uncharge(params, charge, now);
-    }
-
-    fn left(&self, params: &Params, now: u64) -> (u64, u64) {
-        self.shorter.left(params, now)
-    }
-
-    fn full_in(&self, params: &Params, now: u64) -> u64 {
-        self.shorter.full_in(params, now)
-    }
-
-    fn busy_for(&self, params: &Params, now: u64) -> u64 {
-        self.longer.busy_for(params, now)
-    }
-
-    fn end_of_period(&self, params: &Params, now: u64) -> u64 {
-        self.longer.end_of_period(params, now)
+    #[inline]
+    fn has_other_period(&self, params: &Params, now: u64) -> bool {
+        let has_moved = || now / 1_000 < self.end && self.end != params.end_of_window(now / 1_000);
+        (self.width != params.width() || params.calendar.is_anchored() && has_moved())
+            && self.busy_for(params, now) > 0
     }
 }

@@ -10,5 +10,6 @@ pub use self::value::Key;
 pub(crate) use self::{
     keying::{Keying, NoClient, Part},
     network::{IPV4_PREFIX, IPV6_PREFIX, Network, unwrap_ipv4},
+    text::LONG,
     value::{Form, Joiner},
 };

@@ -103,6 +103,18 @@ impl Network {
         text.extend_from_slice(&dotted[..length - 1]);
     }
 
+    /// The prefix, and the address without its leading zeros.
+    pub(super) fn pack(self) -> SmallVec<[u8; 17]> {
+        let address = self.ipv6().to_be_bytes().into_iter().skip_while(|&byte| byte == 0);
+        [self.prefix as u8].into_iter().chain(address).collect()
+    }
+
+    pub(super) fn unpack(packed: &[u8]) -> Option<Self> {
+        let (&prefix, address) = packed.split_first()?;
+        let bits = address.iter().fold(0, |bits, &byte| bits << 8 | u128::from(byte));
+        Some(Self { high: (bits >> 64) as u64, low: bits as u64, prefix: prefix.into() })
+    }
+
     /// The address before grouping.
     #[inline]
     pub(crate) fn address(self) -> IpAddr {

@@ -8,7 +8,10 @@ use smallvec::SmallVec;
 use super::network::Network;
 
 /// A text longer than this is compared and hashed by its digest, so that the digest can replace it.
-const LONG: usize = 128;
+pub(crate) const LONG: usize = 128;
+
+/// The start of a text's SHA-256 digest, which is its name in a store.
+pub(crate) type TextDigest = [u8; 15];
 
 /// The usual API key fits without an allocation.
 pub(super) type Bytes = SmallVec<[u8; 64]>;
@@ -19,8 +22,7 @@ pub(crate) enum Text {
     /// Joined parts, some of which are IPv6 addresses. The text shows only their groups, so the full
     /// addresses are kept, each with its position, for a rule that groups by another prefix.
     WithAddresses(Box<(Bytes, Vec<(usize, Network)>)>),
-    /// The SHA-256 digest of a long text.
-    Digest([u8; 32]),
+    Digest(TextDigest),
 }
 
 impl Text {
@@ -34,11 +36,13 @@ impl Text {
         }
     }
 
-    /// The SHA-256 digest of the text.
-    pub(crate) fn digest(&self) -> [u8; 32] {
+    pub(crate) fn digest(&self) -> TextDigest {
         match self {
             Self::Digest(digest) => *digest,
-            _ => Sha256::digest(self.bytes().unwrap_or_default()).into(),
+            _ => {
+                let whole = Sha256::digest(self.bytes().unwrap_or_default());
+                std::array::from_fn(|at| whole[at])
+            }
         }
     }
 

@@ -8,6 +8,8 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
+use smallvec::SmallVec;
+
 use super::{
     network::Network,
     text::{Bytes, Text},
@@ -117,14 +119,37 @@ impl Key {
         self.text().map_or_else(|| self.clone(), |text| text[..text.len().min(length)].into())
     }
 
-    /// An equal key of bounded size, for a node to remember: a long text becomes its digest.
-    pub(crate) fn compact(&self) -> Self {
+    /// An equal key of bounded size, for a node to remember: a text of over `longest` bytes becomes its digest. It
+    /// has the same hash only if `longest` is at least [`LONG`](super::LONG).
+    pub(crate) fn compact(&self, longest: usize) -> Self {
         match &self.0 {
-            Form::Text(text) if text.short().is_none() => {
+            Form::Text(text) if text.bytes().is_some_and(|bytes| bytes.len() > longest) => {
                 Self(Form::Text(Text::Digest(text.digest())))
             }
             _ => self.clone(),
         }
+    }
+
+    /// The key in few bytes, from which [`unpack`](Self::unpack) makes an equal one.
+    pub(crate) fn pack(&self) -> SmallVec<[u8; 24]> {
+        let tagged = |tag: u8, bytes: &[u8]| [tag].iter().chain(bytes).copied().collect();
+        match &self.0 {
+            Form::Global => tagged(0, &[]),
+            Form::Address(network) => tagged(1, &network.pack()),
+            Form::Keyless(network) => tagged(2, &network.pack()),
+            Form::Text(Text::Digest(digest)) => tagged(3, digest),
+            Form::Text(text) => tagged(4, text.bytes().unwrap_or_default()),
+        }
+    }
+
+    pub(crate) fn unpack(packed: &[u8]) -> Option<Self> {
+        Some(match packed.split_first()? {
+            (0, _) => Self::GLOBAL,
+            (1, network) => Self(Form::Address(Network::unpack(network)?)),
+            (2, network) => Self(Form::Keyless(Network::unpack(network)?)),
+            (3, digest) => Self(Form::Text(Text::Digest(digest.try_into().ok()?))),
+            (_, text) => text.into(),
+        })
     }
 }
 

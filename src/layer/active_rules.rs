@@ -20,7 +20,7 @@ use crate::{
     limiter::{Check, Limit, Spec, Terms},
     response::headers::{Fields, RuleText},
     rule::{Awaited, Keyless, Rejection, RuleSet, Rules, Selection, Selector},
-    store::local::Id,
+    table::Id,
 };
 
 /// The checks of one request. Each one's label is the index of its rule.

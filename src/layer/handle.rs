@@ -34,8 +34,8 @@ pub struct Handle(pub(crate) Arc<Shared>);
 
 impl Handle {
     /// Replaces the rules at once. One that was added with the builder's `rule` stays, unless `rules` has its
-    /// name. State belongs to a rule's name: what was used carries over to a changed quota, and a changed
-    /// algorithm or key starts afresh.
+    /// name. State belongs to a rule's name: what was used carries over to a changed quota, and for a long quota
+    /// also to a changed algorithm. A changed key starts afresh.
     ///
     /// Requests never wait for this, but its caller does: from async code, reload thousands of rules
     /// with `spawn_blocking`.

@@ -90,11 +90,15 @@ impl Registry {
             self.context.clock.clone(),
             |spec, keying| {
                 spec.validate_addresses(&keying)?;
-                let mut known = self.states.get(spec.name.as_str()).into_iter().flatten();
-                let state = known.find(|state| state.is_for(spec, &keying)).cloned();
+                let known = self.states.get(spec.name.as_str()).into_iter().flatten();
+                let earlier: Vec<_> =
+                    known.clone().filter(|state| state.precedes(spec, &keying)).collect();
+                let state = known.clone().find(|state| state.is_for(spec, &keying)).cloned();
                 let state =
                     state.unwrap_or_else(|| Arc::new(RuleState::new(spec, &keying, &self.context)));
-                Limit::new(spec, keying, &self.context, state)
+                let mut limit = Limit::new(spec, keying, &self.context, state)?;
+                limit.succeed(earlier.into_iter());
+                Ok(limit)
             },
         );
         built.map(Arc::new)
@@ -102,8 +106,17 @@ impl Registry {
 
     /// Puts these limits in force in place of all others.
     pub(super) fn replace<'a>(&mut self, limits: impl Iterator<Item = &'a Arc<Limit>>) {
-        self.in_force.drain().for_each(|(_, limit)| limit.deactivate());
-        limits.for_each(|limit| self.add(limit));
+        let before = std::mem::take(&mut self.in_force);
+        before.values().for_each(|limit| limit.deactivate());
+        for limit in limits {
+            if !before
+                .get(limit.name())
+                .is_some_and(|before| Arc::ptr_eq(before.state(), limit.state()))
+            {
+                limit.state().outbox().inspect(|outbox| outbox.resume());
+            }
+            self.add(limit);
+        }
         self.retire();
     }
 

@@ -7,9 +7,9 @@ use super::{
     limit::Limit,
     limiter::Limiter,
     rule_state::RuleState,
-    spec::{Spec, spec_setters},
+    settings::{Spec, spec_setters},
 };
-use crate::{error::Error, key::Keying, quota::Quota, store::OnStoreError};
+use crate::{error::Error, key::Keying, quota::Quota, remote::OnStoreError};
 
 impl Limiter {
     /// A limiter named `default` that gives each key this quota, in memory.

@@ -15,7 +15,8 @@ use crate::{
     decision::Reason,
     key::Key,
     quota::Quota,
-    store::local::Id,
+    remote::{Ask, Decided, Remote, RemoteCheck},
+    table::Id,
 };
 
 /// How far ahead the front of a queue books its turn. A booked turn is spaced exactly, however coarse the
@@ -67,20 +68,6 @@ impl Balance {
     }
 }
 
-/// How far a check on a shared limit has come.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct RemoteCheck {
-    pub shard: Option<u16>,
-    /// The shards that have refused it.
-    pub shards_tried: u16,
-    /// The reason to report if every shard refuses. `None` means that a shard was empty.
-    pub reason: Option<Reason>,
-    /// The renewals of a lease that it has waited for.
-    pub renewals: u16,
-    /// Whether the cache has let it go to the store.
-    pub prechecked: bool,
-}
-
 #[derive(Debug)]
 pub(crate) struct Check<'a> {
     pub reservation: Reservation<'a>,
@@ -93,7 +80,8 @@ pub(crate) struct Check<'a> {
     pub(super) need: u64,
     /// The monotonic time until which it would wait; 0 if it would not.
     pub(super) deadline: u64,
-    pub(super) remote: RemoteCheck,
+    /// Made when a shared limit is first asked.
+    pub(super) remote: Option<Box<RemoteCheck>>,
     tier: u32,
     /// The tier of a quota that was given at run time, in place of the limit's.
     given_tier: Option<Box<Tier>>,
@@ -106,8 +94,8 @@ pub(crate) struct Check<'a> {
     pub(super) has_queued: bool,
     /// Whether the turn that it booked has come.
     pub(super) has_turn: bool,
-    /// Whether the limit has had its chance to start a block.
-    pub(super) probed: bool,
+    /// Set once this check has tested whether its refusal starts a block, so that it does not test twice.
+    pub(super) has_tested_block: bool,
     /// How warm its bucket is, in percent.
     pub(super) warmth: u8,
 }
@@ -141,7 +129,7 @@ impl<'a> Check<'a> {
             balance: Balance::default(),
             need: 0,
             deadline: 0,
-            remote: RemoteCheck::default(),
+            remote: None,
             tier: 0,
             given_tier: None,
             priority: false,
@@ -149,7 +137,7 @@ impl<'a> Check<'a> {
             lowered: false,
             has_queued: false,
             has_turn: false,
-            probed: false,
+            has_tested_block: false,
             warmth: 0,
         }
     }
@@ -184,6 +172,20 @@ impl<'a> Check<'a> {
             self.adjust(terms.anchor, reserve, max_wait, now);
         } else if !params.can_hold(*cost) {
             self.status = Status::Refused(Reason::Impossible);
+        }
+        if !self.limit().earlier_tables.is_empty() {
+            self.take_over_key(now);
+        }
+    }
+
+    /// Brings in what a long quota's key has used under the algorithms that its rule had before.
+    #[cold]
+    fn take_over_key(&self, now: Now) {
+        let (limit, Reservation { id, params, .. }) = (self.limit(), &self.reservation);
+        for earlier in
+            limit.earlier_tables.iter().filter(|table| params.is_long() && !table.is_empty())
+        {
+            limit.table.take_over(earlier, *id, params, now);
         }
     }
 
@@ -228,6 +230,7 @@ impl<'a> Check<'a> {
             reservation: self.reservation.detach(),
             key: std::mem::replace(&mut self.key, Key::GLOBAL),
             given_tier: self.given_tier.take(),
+            remote: self.remote.take(),
             ..*self
         }
     }
@@ -305,7 +308,7 @@ impl<'a> Check<'a> {
     pub(super) fn operation(&self, action: Action, now: Now) -> Operation {
         let Reservation { params, cost, .. } = self.reservation;
         let (action, max_wait) = match self.deadline {
-            // Somebody who would wait for ever is refused only by a block.
+            // An unlimited quota is only checked for a block.
             _ if self.unlimited => (Action::Peek, u64::MAX),
             0 => (action, 0),
             deadline => (action, self.time_to_book(deadline.saturating_sub(now.monotonic))),
@@ -354,6 +357,60 @@ impl<'a> Check<'a> {
         });
     }
 
+    #[inline(always)]
+    pub(super) fn remote(&self) -> Option<&Remote> {
+        self.limit().remote.as_ref()
+    }
+
+    /// Runs one step of `action` on a shared limit. `None` if the limit is not shared.
+    #[inline]
+    pub(super) fn on_remote<R>(
+        &mut self,
+        action: Action,
+        now: Now,
+        step: impl FnOnce(&mut RemoteCheck, &Ask<'_>) -> R,
+    ) -> Option<R> {
+        let (operation, Reservation { limit, id, .. }) =
+            (&self.operation(action, now), &self.reservation);
+        let ask = Ask { remote: limit.remote.as_ref()?, key: &self.key, id: *id, operation, now };
+        let state = self.remote.get_or_insert_default();
+        let output = step(state, &ask);
+        if let Some(cause) = state.fell_back.take() {
+            limit.reporter.fell_back(cause, now.monotonic);
+        }
+        Some(output)
+    }
+
+    /// Takes in how a shared limit decided.
+    pub(super) fn decide_remote(&mut self, Decided { result, reason, payment }: Decided) {
+        match payment {
+            Some(payment) => self.decide(&result, Paid::Remote(payment)),
+            None if self.unlimited => self.decide(&result, Paid::Nothing),
+            None => self.observe(&result),
+        }
+        self.status = reason.map_or(self.status, Status::Refused);
+    }
+
+    /// Where the key stands if it has this `need`. Under a shared rule that is what the node last saw.
+    pub(super) fn peek_cached(&self, need: u64, now: Now) -> OpResult {
+        let (id, operation) =
+            (self.reservation.id, &Operation { need, ..self.operation(Action::Peek, now) });
+        match self.remote() {
+            Some(remote) => Ask { remote, key: &self.key, id, operation, now }.peek_cached(),
+            None => self.limit().table.apply(id, operation, now),
+        }
+    }
+
+    /// Refuses the check if the node knows by itself that it would be refused. It charges nothing.
+    pub(super) fn precheck(&mut self, now: Now) {
+        let result = self
+            .on_remote(Action::Take, now, RemoteCheck::precheck)
+            .unwrap_or_else(|| Some(self.peek_cached(self.need, now)));
+        if let Some(result) = result.filter(|result| !result.allowed) {
+            self.observe(&result);
+        }
+    }
+
     /// Takes in the result of a look that charged nothing.
     pub(super) fn observe(&mut self, result: &OpResult) {
         self.decide(result, Paid::Nothing);
@@ -393,7 +450,7 @@ impl<'a> Check<'a> {
     /// Makes it ready for another try, unless it still holds its charge or can never pass.
     pub(super) fn reopen(&mut self) {
         if !self.reservation.is_held() && self.status != Status::Refused(Reason::Impossible) {
-            (self.status, self.remote, self.probed) = (Status::Open, RemoteCheck::default(), false);
+            (self.status, self.remote, self.has_tested_block) = (Status::Open, None, false);
         }
     }
 }

@@ -3,12 +3,13 @@
 //! [`evaluate`] does all that the node can do at once, which for limits in memory is everything. If it has to
 //! wait it says for what, and is called again afterwards.
 
+use std::task::{Context, Poll, Waker};
+
 use tokio::sync::oneshot;
 
 use super::{
     check::{Balance, Check, Status},
     limit::Rank,
-    remote_check::Needs,
     reservation::Paid,
     store_call::StoreCall,
 };
@@ -16,7 +17,7 @@ use crate::{
     algorithm::{Action, Kind, OpResult},
     clock::{Now, SECOND},
     decision::Reason,
-    store::{Charging, blocked::note_block},
+    remote::{RemoteCheck, Step},
 };
 
 /// How much of the request is known.
@@ -74,7 +75,7 @@ pub(crate) fn evaluate(checks: &mut [Check<'_>], phase: Phase, now: Now) -> Opti
         }
     }
     if is_held_up || (phase == Phase::BeforeLookups && precheck(checks, now)) {
-        return hold_up(checks, now);
+        return roll_back_or_queue(checks, now);
     }
     None
 }
@@ -112,7 +113,7 @@ fn charge_table(check: &mut Check<'_>, now: Now) {
             check.limit().state.adaptive.finish(None, None);
         }
         note_new_block(check, block_started, now);
-        check.probed = check.deadline == 0;
+        check.has_tested_block = check.deadline == 0;
     }
     check.set_status(allowed, blocked, Paid::Table);
 }
@@ -120,15 +121,7 @@ fn charge_table(check: &mut Check<'_>, now: Now) {
 #[inline]
 fn note_new_block(check: &Check<'_>, block_started: bool, now: Now) {
     if block_started {
-        let (limit, reservation) = (check.limit(), &check.reservation);
-        note_block(
-            &limit.table,
-            reservation.id,
-            &reservation.params,
-            &check.key,
-            limit.reporter.reveal_key,
-            now,
-        );
+        check.list_as_blocked(now);
     }
 }
 
@@ -136,11 +129,14 @@ fn note_new_block(check: &Check<'_>, block_started: bool, now: Now) {
 #[inline(never)]
 fn charge_remote(checks: &mut [Check<'_>], index: usize, phase: Phase, now: Now) -> Option<Wait> {
     while checks[index].status == Status::Open {
-        match checks[index].try_without_store(now) {
-            Needs::Nothing => break,
-            Needs::Renewal(renewal) => return Some(Wait::Renewal(renewal)),
-            Needs::Store if precheck(checks, now) => break,
-            Needs::Store => {}
+        match checks[index].on_remote(Action::Take, now, RemoteCheck::try_without_store)? {
+            Step::Decided(decided) => {
+                checks[index].decide_remote(decided);
+                break;
+            }
+            Step::Renewal(renewal) => return Some(Wait::Renewal(renewal)),
+            Step::Store if precheck(checks, now) => break,
+            Step::Store => {}
         }
         let is_due =
             |check: &Check<'_>| phase == Phase::Complete || check.limit().rank <= Rank::StoreClient;
@@ -156,9 +152,13 @@ fn charge_remote(checks: &mut [Check<'_>], index: usize, phase: Phase, now: Now)
 }
 
 fn finish_or_wait(mut call: StoreCall, checks: &mut [Check<'_>], now: Now) -> Option<Wait> {
-    let Charging::Ready(answers) = &mut call.charging else { return Some(Wait::Store(call)) };
-    let answers = std::mem::take(answers);
-    call.finish(checks, answers, now);
+    let polled = if call.is_ready() {
+        call.poll(&mut Context::from_waker(Waker::noop()))
+    } else {
+        Poll::Pending
+    };
+    let Poll::Ready(answers) = polled else { return Some(Wait::Store(call)) };
+    call.finish(checks, &answers, now);
     None
 }
 
@@ -198,7 +198,7 @@ fn estimate_turn(check: &mut Check<'_>, now: Now) -> bool {
     let wait = result.wait.saturating_add(match params.kind {
         Kind::Token => params.refill(ahead.saturating_sub(result.remaining.saturating_sub(need))),
         Kind::Leaky => params.refill(ahead),
-        _ if is_periodic => params.span.saturating_mul(periods),
+        _ if is_periodic => params.period.saturating_mul(periods),
         _ => SECOND.saturating_sub(result.wait),
     });
     check.observe(&OpResult { allowed: false, remaining: 0, wait, next: wait, ..result });
@@ -207,11 +207,11 @@ fn estimate_turn(check: &mut Check<'_>, now: Now) -> bool {
 
 /// Gives back what the request holds, and finds out whether it can wait for what stands in its way.
 #[inline(never)]
-fn hold_up(checks: &mut [Check<'_>], now: Now) -> Option<Wait> {
+fn roll_back_or_queue(checks: &mut [Check<'_>], now: Now) -> Option<Wait> {
     for check in checks.iter_mut() {
         match check.status {
             Status::Open if check.limit().is_shadow() => check.status = Status::Withdrawn,
-            Status::Open => look(check, now),
+            Status::Open => peek(check, now),
             // Its cost is too high, but the client is still told what it has left.
             Status::Refused(Reason::Impossible) if check.reservation.params.burst > 0 => {
                 check.observe(&OpResult { wait: 0, ..check.peek_cached(0, now) });
@@ -233,7 +233,7 @@ fn hold_up(checks: &mut [Check<'_>], now: Now) -> Option<Wait> {
 }
 
 /// Finds out where an open check stands, and charges nothing.
-fn look(check: &mut Check<'_>, now: Now) {
+fn peek(check: &mut Check<'_>, now: Now) {
     if !stands_behind_others(check, now) {
         check.observe(&check.peek_cached(check.need, now));
     }
@@ -244,6 +244,10 @@ fn can_wait(check: &Check<'_>, now: Now) -> bool {
     match check.status {
         // Nobody knows when a slot comes free.
         Status::Refused(Reason::InFlight | Reason::Shed) if check.reservation.is_slot() => true,
+        Status::Refused(Reason::StoreUnavailable) => {
+            check.remote.as_ref().is_some_and(|remote| remote.is_over_share)
+                && check.balance.wait <= time_left
+        }
         Status::Refused(Reason::Exhausted | Reason::Blocked | Reason::Shed) => {
             check.balance.wait <= time_left
         }
@@ -265,13 +269,13 @@ fn start_blocks(checks: &mut [Check<'_>], now: Now) -> Option<Wait> {
             _ => false,
         };
         if !is_due
-            || check.probed
+            || check.has_tested_block
             || check.reservation.params.block_for == 0
             || check.limit().is_shadow()
         {
             continue;
         }
-        (check.probed, check.deadline, check.remote) = (true, 0, Default::default());
+        (check.has_tested_block, check.deadline, check.remote) = (true, 0, None);
         if check.remote().is_some() {
             let call = StoreCall::start(checks, index, Action::Probe, |_| false, now);
             if let wait @ Some(_) = finish_or_wait(call, checks, now) {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use ahash::HashMap;
 
 use super::{
-    context::Context, observe::Reporter, remote::Remote, rule_state::RuleState, spec::Spec,
-    twins::Registration, wait_queue::WaitQueues,
+    context::Context, observe::Reporter, rule_state::RuleState, settings::Registration,
+    settings::Spec, wait_queue::WaitQueues,
 };
 use crate::{
     algorithm::{Kind, Params},
@@ -14,7 +14,8 @@ use crate::{
     error::Error,
     key::{Key, Keying},
     quota::Quota,
-    store::local::{MAX_KEYS, Table},
+    remote::{OnStoreError, Remote, Settings},
+    table::{MAX_KEYS, Table},
 };
 
 /// One of the quotas that a limit can apply: its own, a plan's, an override's or one given at run time.
@@ -44,6 +45,8 @@ pub(crate) struct Limit {
     /// These two are the state's, one pointer nearer.
     pub(super) table: Arc<Table>,
     pub(super) queues: Arc<WaitQueues>,
+    /// The tables of the algorithms that the rule had before, which may still hold keys.
+    pub(super) earlier_tables: Vec<Arc<Table>>,
     /// The limit's own comes first.
     tiers: Vec<Tier>,
     /// Each plan's and each override's index in `tiers`.
@@ -73,8 +76,9 @@ impl Limit {
         context: &Context,
         state: Arc<RuleState>,
     ) -> Result<Self, Error> {
-        let params = spec.validate(&keying)?;
         let outbox = state.outbox.clone().filter(|_| !spec.is_per_node());
+        let params = Params { is_shared: outbox.is_some(), ..spec.validate(&keying)? };
+        let params = spec.params_from(params, spec.quota(), None)?;
         if params.kind == Kind::Slots && outbox.is_some() && !spec.max_wait.is_zero() {
             return Err(spec.error(
                 "max_wait",
@@ -82,9 +86,13 @@ impl Limit {
             ));
         }
         let rule = &state.namespace.rule;
+        let policy = spec.on_store_error.or(spec.is_long_quota().then_some(OnStoreError::Split));
+        let settings =
+            Settings { shards: spec.shard_count() as u16, prefetch: spec.prefetch, policy };
         let mut limit = Self {
             table: state.table.clone(),
             queues: state.queues.clone(),
+            earlier_tables: Vec::new(),
             tiers: Vec::with_capacity(1),
             plans: HashMap::default(),
             overrides: HashMap::default(),
@@ -98,7 +106,7 @@ impl Limit {
             registration: outbox
                 .as_ref()
                 .and_then(|outbox| Registration::new(outbox, &state.namespace, spec)),
-            remote: outbox.map(|outbox| Remote::new(outbox, rule, spec)),
+            remote: outbox.map(|outbox| Remote::new(outbox, rule, settings)),
             adaptive: spec.adaptive,
             reserve: spec.reserve,
             max_wait: nanos(spec.max_wait),
@@ -121,6 +129,11 @@ impl Limit {
             limit.overrides.extend(keys.into_iter().map(|key| (key, tier)));
         }
         Ok(limit)
+    }
+
+    /// Has a long quota in memory take over each key from these states, when it next meets that key.
+    pub(crate) fn succeed<'a>(&mut self, earlier: impl Iterator<Item = &'a Arc<RuleState>>) {
+        self.earlier_tables = earlier.map(|state| state.table.clone()).collect();
     }
 
     /// The index of the tier for `quota`, which is added unless it is `known`.
@@ -174,7 +187,12 @@ impl Limit {
     pub(crate) fn activate(&self) {
         self.table.configure(self.max_keys, !self.quota_varies);
         if let Some(remote) = &self.remote {
-            remote.activate(self.reporter.reveal_key, self.keying.form == "global");
+            remote.activate(
+                self.tiers[0].params,
+                self.max_keys,
+                self.reporter.reveal_key,
+                self.keying.form == "global",
+            );
         }
         self.registration.iter().for_each(Registration::announce);
     }

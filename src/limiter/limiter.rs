@@ -1,11 +1,6 @@
 //! Limits for callers that have a key of their own.
 
-use std::{
-    borrow::Cow,
-    fmt,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{borrow::Cow, fmt, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
@@ -18,16 +13,17 @@ use super::{
     limit::Limit,
     pending::PendingDecision,
     permit::Permit,
-    validate::LONGEST,
+    settings::LONGEST,
     verdict,
 };
 use crate::{
-    algorithm::{Action, Anchor, Kind},
+    algorithm::{Action, Anchor, Issued, Kind},
     clock::{Now, nanos},
     decision::{Decision, Reason, Refusal, Responder},
     key::Key,
     quota::Quota,
-    store::{StoreError, local::Id},
+    store::StoreError,
+    table::Id,
 };
 
 /// A rate limiter without HTTP, for handlers, stream messages and jobs. Clones share their state.
@@ -216,16 +212,17 @@ impl Limiter {
     /// If no request can have this key, or the store could not be told. This node then goes by the reset,
     /// and sends it when the store is back.
     pub async fn reset(&self, key: impl Into<Key>) -> Result<(), StoreError> {
-        self.amend(key.into(), Action::Reset, 0).await
+        self.amend(key.into(), Action::Reset(Issued::now()), 0).await
     }
 
-    /// Refuses `key` for `time`, up to 10 years, on every node and under every plan.
+    /// Refuses `key` for `time`, up to 10 years, on every node and under every plan. A longer block stays as it is;
+    /// only [`unblock`](Self::unblock) shortens one.
     ///
     /// # Errors
     /// If no request can have this key, or the store could not be told. This node then goes by the block,
     /// and sends it when the store is back.
     pub async fn block(&self, key: impl Into<Key>, time: Duration) -> Result<(), StoreError> {
-        self.amend(key.into(), Action::Block(nanos(time.min(LONGEST))), 0).await
+        self.amend(key.into(), Action::Block(nanos(time.min(LONGEST)), Issued::now()), 0).await
     }
 
     /// Ends the block of `key`, and keeps what it has used.
@@ -233,7 +230,7 @@ impl Limiter {
     /// # Errors
     /// As for [`block`](Self::block).
     pub async fn unblock(&self, key: impl Into<Key>) -> Result<(), StoreError> {
-        self.amend(key.into(), Action::Unblock, 0).await
+        self.amend(key.into(), Action::Unblock(Issued::now()), 0).await
     }
 
     /// Gives `key` this much more quota, until its period ends. Where that depends on the client, call it on
@@ -300,14 +297,7 @@ impl Limiter {
         let Self { quota, anchor, priority, .. } = *self;
         let terms = Terms { cost, plan: self.plan.as_ref(), quota, anchor, priority, max_wait };
         let id = Id::of(&key);
-        let was_given_quota = limit.state.was_given_quota.load(Relaxed);
-        if quota.is_some() && !was_given_quota {
-            limit.state.was_given_quota.store(true, Relaxed);
-        }
-        let mut check = Check::new(Cow::Owned(limit), 0, key, id, terms, now);
-        // A check without the caller's quota must not erase what was counted under that quota's period.
-        check.reservation.params.several_periods |= was_given_quota;
-        check
+        Check::new(Cow::Owned(limit), 0, key, id, terms, now)
     }
 
     /// A check for each client that an operator can mean by `key`.

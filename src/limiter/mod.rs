@@ -17,16 +17,13 @@ mod observe;
 mod offenders;
 mod pending;
 mod permit;
-mod remote;
-mod remote_check;
+
 mod reservation;
 mod rule_state;
-mod shared_slot;
-mod spec;
+
+mod settings;
 mod store_call;
-mod store_charge;
-mod twins;
-mod validate;
+
 pub(crate) mod verdict;
 mod wait_queue;
 
@@ -41,9 +38,9 @@ pub(crate) use self::{
     pending::PendingDecision,
     reservation::{End, Reservation},
     rule_state::RuleState,
-    spec::{Spec, spec_setters},
+    settings::{Spec, spec_setters},
 };
 pub use self::{
     admin::BlockedClient, builder::LimiterBuilder, limiter::Limiter, offenders::Offender,
-    permit::Permit, spec::Scope,
+    permit::Permit, settings::Scope,
 };

@@ -17,7 +17,8 @@ use crate::{
     decision::{Event, Outcome},
     key::NoClient,
     quota::Quota,
-    store::{StoreError, local::Id},
+    store::StoreError,
+    table::Id,
     telemetry::{self, BusyCounter, BusyGauge, BusyHistogram, Counter, Gauge, Histogram, Ratio},
 };
 

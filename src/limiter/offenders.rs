@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::{key::Key, store::local::Id};
+use crate::{key::Key, table::Id};
 
 const SETS: usize = 256;
 const WAYS: usize = 4;

@@ -86,10 +86,10 @@ impl PendingDecision {
             match &mut self.wait {
                 None => break,
                 Some(Wait::Store(call)) => {
-                    let answers = ready!(call.charging.poll_unpin(cx));
+                    let answers = ready!(call.poll(cx));
                     self.read_clock();
                     if let Some(Wait::Store(call)) = self.wait.take() {
-                        call.finish(&mut self.checks, answers, self.now);
+                        call.finish(&mut self.checks, &answers, self.now);
                     }
                 }
                 Some(Wait::Renewal(renewal)) => {

@@ -5,9 +5,13 @@ use std::{fmt, time::Duration};
 use super::{
     check::Check,
     reservation::{End, Paid},
-    shared_slot::SharedSlot,
 };
-use crate::{algorithm::Kind, clock::Now, decision::Decision};
+use crate::{
+    algorithm::Kind,
+    clock::Now,
+    decision::Decision,
+    remote::{Payment, SharedSlot},
+};
 
 /// A check that passed. Dropping it keeps the charge.
 ///
@@ -67,7 +71,7 @@ impl Permit {
         let reservation = &mut self.0.reservation;
         // A lease has only the tokens that were prefetched, so any more go to the store as a late charge.
         let more = actual.saturating_sub(reservation.cost);
-        let is_late = more > 0 && matches!(reservation.paid, Paid::Lease);
+        let is_late = more > 0 && matches!(reservation.paid, Paid::Remote(Payment::Lease));
         reservation.settle(if is_late { reservation.cost } else { actual }, End::Succeeded);
         if is_late {
             self.0.charge_late(more);
@@ -90,7 +94,7 @@ impl Permit {
     /// It is 0 if this is no slot, or if a shared one was granted without its store.
     pub fn fence(&self) -> u64 {
         let reservation = &self.0.reservation;
-        if reservation.is_slot() && reservation.is_held() { reservation.ticket.mark } else { 0 }
+        if reservation.is_slot() && reservation.is_held() { reservation.ticket.position } else { 0 }
     }
 
     /// Whether a shared slot is lost, so that another may hold it now.
@@ -107,7 +111,7 @@ impl Permit {
     }
 
     fn shared_slot(&self) -> Option<&SharedSlot> {
-        if let Paid::Store(charge) = &self.0.reservation.paid { charge.slot() } else { None }
+        if let Paid::Remote(payment) = &self.0.reservation.paid { payment.slot() } else { None }
     }
 
     fn end(&mut self, end: End) {

@@ -2,11 +2,12 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use super::{adaptive::Start, limit::Limit, store_charge::StoreCharge};
+use super::{adaptive::Start, limit::Limit};
 use crate::{
     algorithm::{Action, Kind, Operation, Params, Ticket},
     clock::Now,
-    store::local::Id,
+    remote::Payment,
+    table::Id,
 };
 
 /// Where a charge went, and so where it is settled.
@@ -17,9 +18,7 @@ pub(super) enum Paid {
     Nothing,
     /// The rule's table in this process.
     Table,
-    /// Tokens that this node has prefetched.
-    Lease,
-    Store(Box<StoreCharge>),
+    Remote(Payment),
 }
 
 /// How a request ended.
@@ -109,8 +108,8 @@ impl<'a> Reservation<'a> {
         if self.params.kind == Kind::Slots {
             limit.reporter.slot_taken(now.monotonic);
         }
-        if let (Paid::Store(charge), Some(remote)) = (&mut self.paid, &limit.remote) {
-            charge.commit(&remote.outbox);
+        if let (Paid::Remote(payment), Some(remote)) = (&mut self.paid, &limit.remote) {
+            payment.commit(&remote.outbox);
         }
     }
 
@@ -124,7 +123,9 @@ impl<'a> Reservation<'a> {
     pub(crate) fn settle(&mut self, kept: u64, end: End) {
         match self.paid {
             Paid::Nothing => {}
-            Paid::Table | Paid::Lease if kept == self.cost && !self.awaits_end() => {
+            Paid::Table | Paid::Remote(Payment::Lease | Payment::Store(_))
+                if kept == self.cost && !self.awaits_end() =>
+            {
                 self.paid = Paid::Nothing
             }
             _ => self.amend(kept, end),
@@ -144,15 +145,11 @@ impl<'a> Reservation<'a> {
             limit.reporter.slot_freed(start.at, &limit.clock);
         }
         match (paid, &limit.remote) {
-            (Paid::Store(charge), Some(remote)) => {
-                if charge.slot().is_some_and(|slot| slot.is_lost()) {
+            (Paid::Remote(payment), Some(remote)) => {
+                if payment.slot().is_some_and(|slot| slot.is_lost()) {
                     limit.reporter.slot_lost();
                 }
-                charge.settle(&remote.outbox, kept);
-            }
-            (Paid::Lease, Some(remote)) => {
-                let unused = self.cost.saturating_sub(kept);
-                remote.prefetcher.iter().for_each(|it| it.refund(self.id, unused, self.ticket));
+                remote.settle(self.id, payment, self.ticket, [self.cost, kept]);
             }
             _ => self.amend_table(kept, end),
         }
@@ -174,13 +171,8 @@ impl<'a> Reservation<'a> {
             }
             (Kind::Breaker | Kind::Slots, _) => _ = apply(Action::Refund(ticket), 1),
             _ => {
-                if kept < cost {
-                    apply(Action::Refund(ticket), cost - kept);
-                } else if kept > cost {
-                    apply(Action::Force, kept - cost);
-                }
-                if kept > 0 && params.counts_responses {
-                    apply(Action::Confirm(ticket), kept.min(cost));
+                for change in Operation::new(params, Action::Take, cost).settlements(ticket, kept) {
+                    limit.table.apply(id, &change, now);
                 }
             }
         }

@@ -15,7 +15,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use crate::store::local::Id;
+use crate::table::Id;
 
 /// The most requests that wait for one key, and for one rule.
 const MAX_PER_KEY: usize = 10_000;

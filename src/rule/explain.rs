@@ -74,8 +74,14 @@ impl RuleSet {
     ) -> impl Future<Output = Vec<(AsyncExtractor, Extracted)>> + Send + use<B> {
         let view = self.view(request);
         let matching = self.selectors.iter().filter(|selector| selector.applies(&view));
-        let favours = self.favours.exempt.lookups.iter().chain(&self.favours.priority.lookups);
-        let extractors = distinct(matching.flat_map(|selector| &selector.awaits).chain(favours));
+        let exempt_and_priority = self
+            .exempt_and_priority
+            .exempt
+            .lookups
+            .iter()
+            .chain(&self.exempt_and_priority.priority.lookups);
+        let extractors =
+            distinct(matching.flat_map(|selector| &selector.awaits).chain(exempt_and_priority));
         let started: Vec<_> = extractors.iter().map(|extractor| extractor.0(&view)).collect();
         async move {
             let mut awaited = Vec::new();
@@ -95,7 +101,7 @@ impl RuleSet {
         rules: impl Iterator<Item = (&'a str, bool)>,
         quota: impl Fn(usize, &Key, Option<&Key>, Option<Quota>) -> Option<Quota>,
     ) -> Explanation {
-        let exempt = self.favours.exempt.favour(request, awaited);
+        let exempt = self.exempt_and_priority.exempt.favour(request, awaited);
         let effect = |index, name, selector: &Selector| {
             let exemption = exempt.then(|| "the request is exempt".to_owned());
             if let Some(reason) = exemption.or_else(|| mismatch(selector, request, awaited)) {

@@ -60,7 +60,7 @@ impl Rules {
             })
             .collect();
         let lint = |(rule, selector): (&Rule, &Selector)| {
-            let exempt = set.favours.exempt.all();
+            let exempt = set.exempt_and_priority.exempt.all();
             let live: Vec<_> = cases(selector)
                 .filter(|case| is_possible(case) && !is_within(case, selector.except.all()))
                 .collect();

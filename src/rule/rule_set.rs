@@ -18,7 +18,7 @@ use super::{
     matcher::Matchers,
     reader::{Awaited, Context},
     rejection::{self, Keyless, Rejection},
-    selector::{Favours, Selector, check_prefixes},
+    selector::{ExemptAndPriority, Selector, check_prefixes},
 };
 use crate::{
     error::Error,
@@ -40,7 +40,7 @@ pub(crate) struct RuleSet {
     /// Every rule's index, for a set that has no `index`.
     all: Vec<u32>,
     index: Option<Index>,
-    pub(super) favours: Arc<Favours>,
+    pub(super) exempt_and_priority: Arc<ExemptAndPriority>,
     resolver: Resolver,
     logged_no_address: AtomicBool,
 }
@@ -98,20 +98,21 @@ impl RuleSet {
             )
             .map_err(|problem| Error::setting(field, problem))
         };
-        let favours = Arc::new(Favours {
+        let exempt_and_priority = Arc::new(ExemptAndPriority {
             exempt: matchers("exempt", &settings.exempt)?,
             priority: matchers("priority", &settings.priority)?,
         });
         let resolver =
             Resolver::new(settings.trusted_proxies.as_ref(), settings.forwarded_header.as_deref())?;
-        let selectors =
-            rules.iter().map(|rule| Selector::new(rule, settings, &favours, extractors));
+        let selectors = rules
+            .iter()
+            .map(|rule| Selector::new(rule, settings, &exempt_and_priority, extractors));
         Ok(Self {
             selectors: selectors.collect::<Result<_, _>>()?,
             families,
             all: (0..rules.list.len() as u32).collect(),
             index: None,
-            favours,
+            exempt_and_priority,
             resolver,
             logged_no_address: false.into(),
         })
@@ -131,7 +132,7 @@ impl RuleSet {
         buffer: &'a mut Selection,
     ) -> &'a [u32] {
         match &self.index {
-            _ if self.favours.exempt.favour(request, &[]) => &[],
+            _ if self.exempt_and_priority.exempt.favour(request, &[]) => &[],
             None => &self.all,
             Some(index) => look_up(index, request, buffer),
         }
@@ -139,12 +140,12 @@ impl RuleSet {
 
     /// Whether every request of this caller is exempt, whatever its path and method.
     pub(crate) fn is_exempt_caller(&self, request: &RequestView<'_>) -> bool {
-        self.favours.exempt.fit_caller(request, &[]) == Fit::Yes
+        self.exempt_and_priority.exempt.fit_caller(request, &[]) == Fit::Yes
     }
 
     /// Whether the request may use what rules keep in `reserve`.
     pub(crate) fn priority(&self, request: &RequestView<'_>, awaited: &Awaited) -> bool {
-        self.favours.priority.favour(request, awaited)
+        self.exempt_and_priority.priority.favour(request, awaited)
     }
 
     /// The answer to a request that has no key for `rule`, unless that only skips the rule.

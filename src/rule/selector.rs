@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// The conditions that hold for all the rules of a set.
-pub(super) struct Favours {
+pub(super) struct ExemptAndPriority {
     pub exempt: Matchers,
     pub priority: Matchers,
 }
@@ -41,7 +41,7 @@ pub(crate) struct Selector {
     pub(super) when: Matchers,
     pub(super) except: Matchers,
     /// Set if a condition of the rule, or an exemption, can only be judged after a look-up.
-    pub(super) recheck: Option<Arc<Favours>>,
+    pub(super) recheck: Option<Arc<ExemptAndPriority>>,
     pub(super) key: KeyReader,
     plan: Option<Reader>,
     anchor: Option<Reader>,
@@ -59,7 +59,7 @@ impl Selector {
     pub(super) fn new(
         rule: &Rule,
         settings: &Settings,
-        favours: &Arc<Favours>,
+        exempt_and_priority: &Arc<ExemptAndPriority>,
         extractors: Option<&Extractors>,
     ) -> Result<Self, Error> {
         let spec = &rule.spec;
@@ -94,11 +94,13 @@ impl Selector {
         };
         let response = rule.response.as_ref().map(Canned::new).transpose();
 
-        let to_match = || [&when, &except, &favours.exempt].into_iter().flat_map(|c| &c.lookups);
+        let to_match =
+            || [&when, &except, &exempt_and_priority.exempt].into_iter().flat_map(|c| &c.lookups);
         let values = key.parts.iter().chain(&plan).chain(&anchor).filter_map(Reader::lookup);
-        let for_priority = favours.priority.lookups.iter().filter(|_| spec.reserve > 0.0);
+        let for_priority =
+            exempt_and_priority.priority.lookups.iter().filter(|_| spec.reserve > 0.0);
         let awaits = distinct(to_match().chain(values).chain(cost.lookups()).chain(for_priority));
-        let recheck = to_match().next().map(|_| favours.clone());
+        let recheck = to_match().next().map(|_| exempt_and_priority.clone());
         Ok(Self {
             key_id: 0,
             keying: key.keying.clone(),
@@ -149,8 +151,9 @@ impl Selector {
         awaited: &Awaited,
         key: &mut Key,
     ) -> Result<(), Keyless> {
-        if let Some(favours) = &self.recheck
-            && (favours.exempt.favour(request, awaited) || !self.meets_conditions(request, awaited))
+        if let Some(exempt_and_priority) = &self.recheck
+            && (exempt_and_priority.exempt.favour(request, awaited)
+                || !self.meets_conditions(request, awaited))
         {
             return Err(Keyless::Skip);
         }
@@ -174,8 +177,8 @@ impl Selector {
         request: &RequestView<'_>,
         awaited: &Awaited,
     ) -> Result<Key, Keyless> {
-        if let Some(favours) = &self.recheck
-            && (favours.exempt.fit_caller(request, awaited) == Fit::Yes
+        if let Some(exempt_and_priority) = &self.recheck
+            && (exempt_and_priority.exempt.fit_caller(request, awaited) == Fit::Yes
                 || !self.takes_caller(request, awaited))
         {
             return Err(Keyless::Skip);

@@ -1,17 +1,36 @@
 //! What a store says of a charge.
 
+use smallvec::SmallVec;
+
 use crate::algorithm::{OpResult, Snapshot};
 
 /// A store's answer to one [`Charge`](super::Charge).
 #[derive(Debug, Clone, Copy)]
 pub struct Answer {
     pub(crate) result: OpResult,
-    /// The key's state after the call that this charge went in.
-    pub(crate) snapshot: Snapshot,
-    /// Whether a later charge of the same call brings the same state, so the cache can wait for that.
-    pub(crate) followed: bool,
-    /// How often the store had lost its data when it answered. See `StoreStatus`.
-    pub(crate) losses: u64,
+    /// The store's time in microseconds, and the algorithm's usage. A quorum reads its members' slots from them.
+    pub(crate) at: u64,
+    pub(crate) usage: [u64; 3],
+}
+
+/// All that a store says of a charge. The charge's sender hears it, and the caller gets the [`Answer`].
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Reply {
+    pub result: OpResult,
+    /// The key's state afterwards. Of equal charges that ran as one, only the first has it.
+    pub snapshot: Option<Snapshot>,
+    /// How many such charges the snapshot is the first to include. It is 0 for a settlement that had run before.
+    pub times: u64,
+}
+
+/// One result for each charge of a call, in order.
+pub(crate) type Replies = SmallVec<[Result<Reply, StoreError>; 1]>;
+
+impl Reply {
+    pub(super) fn answer(&self) -> Answer {
+        let (at, usage) = self.snapshot.as_ref().map(|it| (it.at, it.usage)).unwrap_or_default();
+        Answer { result: self.result, at, usage }
+    }
 }
 
 impl Answer {

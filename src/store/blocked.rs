@@ -2,12 +2,8 @@
 
 use std::{pin::Pin, sync::Arc};
 
-use super::{
-    answer::StoreError,
-    local::{Id, Table},
-    namespace::Namespace,
-};
-use crate::{algorithm::Params, clock::Now, key::Key};
+use super::{answer::StoreError, namespace::Namespace};
+use crate::{key::Key, table::Table};
 
 /// A request for one page of a rule's blocked keys. A store that wraps another only passes it on.
 #[derive(Debug, Clone)]
@@ -37,26 +33,10 @@ impl BlockPage {
         let cursor = cursor.and_then(|bytes| bytes.try_into().ok()).map_or(0, u64::from_le_bytes);
         let mut blocks = Vec::new();
         let next = table.scan(cursor, |entry, now| {
-            if let (Some(notes), left @ 1..) = (&entry.notes, entry.state.blocked_for(now)) {
-                blocks.push((notes.key.clone(), left));
+            if let left @ 1.. = entry.state.blocked_for(now) {
+                blocks.push((entry.key.as_deref().cloned(), left));
             }
         });
         Self { blocks, next: next.map(|next| next.to_le_bytes().into()) }
     }
-}
-
-/// Marks a key that has just been blocked in a table of this process, so that it can be listed.
-#[cold]
-pub(crate) fn note_block(
-    table: &Table,
-    id: Id,
-    params: &Params,
-    key: &Key,
-    reveal_key: bool,
-    now: Now,
-) {
-    table.edit(id, params, now, |entry, _| {
-        entry.notes.get_or_insert_default().key =
-            (reveal_key || key.is_address()).then(|| key.compact());
-    });
 }

@@ -56,8 +56,8 @@ pub trait Store: Send + Sync + 'static {
         1
     }
 
-    /// The store's news for its limiters. Without it, a store that returns empty is not told what the
-    /// nodes know.
+    /// The store's news for its limiters. Without it, a store that has lost data is told of a key only when
+    /// that key's next answer shows the loss.
     fn status(&self) -> Option<StoreStatus> {
         None
     }

@@ -5,16 +5,18 @@ use std::{collections::HashMap, sync::Arc};
 use parking_lot::Mutex;
 
 use super::{
-    answer::{Answer, Answers},
-    blocked::{BlockPage, BlockQuery, Listing, note_block},
+    answer::{Reply, StoreError},
+    blocked::{BlockPage, BlockQuery, Listing},
     charge::{Charge, Charging},
     interface::Store,
-    local::{Id, MAX_KEYS, Table},
+    namespace::COUNTING,
+    run,
     status::StoreStatus,
 };
 use crate::{
-    algorithm::{Action, Kind, State},
+    algorithm::{Kind, Operation, State},
     clock::{Clock, ManualClock},
+    table::{Id, Table},
 };
 
 /// A [`Store`] in this process's memory, for testing a fleet without Redis: give a clone to each node.
@@ -57,44 +59,31 @@ impl MemoryStore {
         Self { clock, tables, status }
     }
 
-    fn run_together(&self, charges: &[Charge]) -> Answers {
-        let tables = &mut self.tables.lock();
-        if charges.len() > 1 {
-            let probes: Vec<_> =
-                charges.iter().map(|charge| self.run(tables, charge, Action::Probe)).collect();
-            if !probes.iter().all(Answer::is_allowed) {
-                return probes.into_iter().map(Ok).collect();
-            }
+    fn run(&self, tables: &mut Tables, charge: &Charge, operation: &Operation) -> Reply {
+        let (namespace, params, now) = (charge.namespace(), &operation.params, self.clock.read());
+        // A text and its digest are one key, but have different hashes.
+        let id = Id::of(&charge.key().compact(0)).of_shard(charge.shard());
+        let mut known = charge.known().to_vec();
+        for kind in COUNTING.into_iter().filter(|&kind| charge.looks_back() && kind != params.kind)
+        {
+            let other = tables.get(&(namespace.rule.clone(), kind, namespace.keyed_by.clone()));
+            known.extend(other.and_then(|other| other.export(id, params, now)));
         }
-        charges.iter().map(|charge| Ok(self.run(tables, charge, charge.operation.action))).collect()
-    }
-
-    fn run(&self, tables: &mut Tables, charge: &Charge, action: Action) -> Answer {
-        let Charge { namespace, key, shard, operation, reveal_key, .. } = charge;
-        let table = tables.entry(namespace.identity()).or_insert_with(|| {
-            let table = Table::new(&namespace.rule, namespace.kind, self.clock.clone());
-            table.configure(MAX_KEYS, false);
-            table
-        });
-        let (id, params, now) =
-            (Id::of(key).of_shard(*shard), &operation.params, self.clock.read());
-        let answer = table.edit(id, params, now, |entry, now| {
+        let table = tables
+            .entry(namespace.identity())
+            .or_insert_with(|| Table::on_wall_clock(&namespace.rule, self.clock.clone()));
+        table.edit(id, params, now, |entry, now| {
             // A new entry only counts slots, where a shared store has to know their holders.
             if matches!(entry.state, State::Slots(_)) {
                 entry.state = State::shared(params.kind);
             }
-            let result = entry.apply(&operation.with(action), now);
-            Answer {
-                result,
-                snapshot: entry.state.snapshot(params, now),
-                followed: false,
-                losses: 0,
+            let (reply, idle_at) = run::one(&mut entry.state, operation, &known, now);
+            entry.note(operation, &reply.result, idle_at);
+            if reply.result.blocked {
+                entry.list_as_blocked(charge.key(), charge.reveals_key());
             }
-        });
-        if answer.result.blocked {
-            note_block(table, id, params, key, *reveal_key, now);
-        }
-        answer
+            reply
+        })
     }
 }
 
@@ -106,9 +95,15 @@ impl Default for MemoryStore {
 
 impl Store for MemoryStore {
     fn charge(&self, charges: Vec<Charge>) -> Charging {
-        let answers = self.run_together(&charges);
-        Charge::record(&charges, &answers);
-        Charging::Ready(answers)
+        if !Charge::accept(&charges) {
+            return Charging::Ready(vec![Err(StoreError::Unavailable); charges.len()]);
+        }
+        // The lock is held to the end, so that senders hear the replies in order.
+        let tables = &mut self.tables.lock();
+        let replies = run::together(&charges, |place, operation| {
+            Ok(self.run(tables, &charges[place], operation))
+        });
+        Charging::Ready(Charge::end(&charges, replies))
     }
 
     fn settle(&self, charge: Charge) {

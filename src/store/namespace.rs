@@ -24,7 +24,23 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 /// A key's name in a store, or a part of it.
 pub(crate) type Name = SmallVec<[u8; 64]>;
 
-/// What a rule's state belongs to. A change of any part starts afresh; a change of quota does not.
+/// The algorithms between which a long quota's usage carries over.
+pub(crate) const COUNTING: [Kind; 5] =
+    [Kind::Token, Kind::Leaky, Kind::Fixed, Kind::Sliding, Kind::Log];
+
+/// The algorithm's letter in a key's name.
+pub(crate) fn letter(kind: Kind) -> u8 {
+    match kind {
+        Kind::Token => b't',
+        Kind::Leaky => b'l',
+        Kind::Fixed => b'f',
+        Kind::Sliding => b's',
+        Kind::Log => b'g',
+        Kind::Slots | Kind::Breaker => b'i',
+    }
+}
+
+/// What a rule's state belongs to.
 #[derive(Debug)]
 pub(crate) struct Namespace {
     pub rule: Arc<str>,
@@ -46,14 +62,7 @@ impl Namespace {
     /// How the names of this rule's keys end: `:rule:v1<algorithm><key form>`. The last two have 1 and 4 bytes.
     pub(crate) fn suffix(&self) -> &str {
         self.suffix.get_or_init(|| {
-            let algorithm = match self.kind {
-                Kind::Token => 't',
-                Kind::Leaky => 'l',
-                Kind::Fixed => 'f',
-                Kind::Sliding => 's',
-                Kind::Log => 'g',
-                Kind::Slots | Kind::Breaker => 'i',
-            };
+            let algorithm = char::from(letter(self.kind));
             let form = URL_SAFE_NO_PAD.encode(&Sha256::digest(&self.keyed_by)[..3]);
             format!(":{}:v1{algorithm}{form}", utf8_percent_encode(&self.rule, ESCAPED))
         })
@@ -69,7 +78,7 @@ impl Namespace {
             Form::Keyless(_) => write!(name, "@{key}"),
             Form::Text(text) => {
                 let mut digest = [b'#'; 21];
-                let _ = URL_SAFE_NO_PAD.encode_slice(&text.digest()[..15], &mut digest[1..]);
+                let _ = URL_SAFE_NO_PAD.encode_slice(text.digest(), &mut digest[1..]);
                 name.write_all(&digest)
             }
         };

@@ -119,12 +119,12 @@ impl StoreOptions {
             "redis" => open_with!(self, super::redis::RedisStore::builder(url)),
             #[cfg(feature = "postgres")]
             "postgres" => {
-                use super::postgres::{PostgresBackend, PostgresStore};
+                use super::backend::{PostgresBackend, PostgresStore};
                 open_with!(self, PostgresStore::builder(PostgresBackend::open(url)?))
             }
             #[cfg(feature = "sqlite")]
             "sqlite" => {
-                use super::sqlite::{SqliteBackend, SqliteStore};
+                use super::backend::{SqliteBackend, SqliteStore};
                 open_with!(self, SqliteStore::builder(SqliteBackend::open(path)?))
             }
             _ => Err(Error::setting("url", format!("it needs tower-quota's `{feature}` feature"))),

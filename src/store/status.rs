@@ -1,17 +1,23 @@
 //! What a store tells its limiters apart from its answers.
 
 use std::{
-    ops::RangeInclusive,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst},
     },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, futures::Notified, watch};
+use tokio::{
+    sync::{Notify, futures::Notified, watch},
+    time::Instant,
+};
 
-/// A store's news for the limiters that use it: that it is back, or has lost its data.
+/// Eviction can lose keys all day long, and each suspicion may have a node send all that it knows.
+const SUSPECT_EVERY: Duration = Duration::from_secs(60);
+
+/// A store's news for the limiters that use it: that it was interrupted, or is back.
 ///
 /// It has no methods. A [`Store`](super::Store) that wraps another only passes it on.
 #[derive(Debug, Clone, Default)]
@@ -22,9 +28,11 @@ struct Shared {
     place: String,
     /// This node's name in heartbeats.
     node: OnceLock<String>,
-    losses: AtomicU64,
-    /// The partitions that each loss of data hit, with its number. Only a range's latest loss is kept.
-    lost: Mutex<Vec<(RangeInclusive<u16>, u64)>>,
+    interruptions: AtomicU64,
+    /// When a loss that an answer showed last counted as an interruption.
+    suspected_at: Mutex<Option<Instant>>,
+    /// How often the count of nodes has been asked for.
+    node_count_asks: AtomicU64,
     changed: Notify,
     nodes: AtomicU32,
     /// Has one receiver for each rule that needs `nodes`.
@@ -46,21 +54,22 @@ impl StoreStatus {
         &self.0.place
     }
 
-    /// How often the store has come back without its data. An answer carries this number too.
+    /// How often the store may have lost data: a connection ended, a server was replaced, or an answer showed a loss.
     #[inline]
-    pub(crate) fn losses(&self) -> u64 {
-        self.0.losses.load(SeqCst)
+    pub(crate) fn interruptions(&self) -> u64 {
+        self.0.interruptions.load(SeqCst)
     }
 
-    /// The number of the latest loss that hit `partition`, or 0. An answer with a lower one describes a
-    /// state that is gone.
-    pub(crate) fn last_loss(&self, partition: u16) -> u64 {
-        let lost = self.0.lost.lock();
-        let hits = lost.iter().filter(|(partitions, _)| partitions.contains(&partition));
-        hits.map(|(_, number)| *number).max().unwrap_or(0)
+    /// Notes that one key has gone backwards, so that others may have.
+    pub(crate) fn suspect_loss(&self) {
+        let mut suspected_at = self.0.suspected_at.lock();
+        if suspected_at.is_none_or(|at| at.elapsed() >= SUSPECT_EVERY) {
+            *suspected_at = Some(Instant::now());
+            self.record_interruption();
+        }
     }
 
-    /// Ends when a server is back, with or without its data.
+    /// Ends when a server is interrupted or back.
     pub(crate) fn changed(&self) -> Notified<'_> {
         self.0.changed.notified()
     }
@@ -72,7 +81,7 @@ impl StoreStatus {
 
     pub(crate) fn want_node_count(&self) -> NodeCountWanted {
         let wanted = NodeCountWanted { _wanted: self.0.node_count_wanted.subscribe() };
-        self.0.changed.notify_waiters();
+        self.0.node_count_asks.fetch_add(1, SeqCst);
         wanted
     }
 }
@@ -92,23 +101,14 @@ impl StoreStatus {
 
     /// The answer to `Store::nodes`. From the first call on, the count is kept up to date.
     pub(super) fn nodes_on_demand(&self) -> u32 {
-        if !self.0.node_count_read.load(SeqCst) {
-            self.0.node_count_read.store(true, SeqCst);
-        }
+        self.0.node_count_read.store(true, SeqCst);
+        self.0.node_count_asks.fetch_add(1, SeqCst);
         self.nodes()
     }
 
-    /// Notes that these partitions came back empty. Call it before any new charge is sent to them.
-    pub(super) fn record_loss(&self, partitions: impl IntoIterator<Item = RangeInclusive<u16>>) {
-        let mut lost = self.0.lost.lock();
-        let number = self.losses() + 1;
-        for range in partitions {
-            lost.retain(|(known, _)| *known != range);
-            lost.push((range, number));
-        }
-        self.0.losses.store(number, SeqCst);
-        drop(lost);
-        self.record_return();
+    pub(super) fn record_interruption(&self) {
+        self.0.interruptions.fetch_add(1, SeqCst);
+        self.0.changed.notify_waiters();
     }
 
     /// Notes that a server answers again.
@@ -118,6 +118,10 @@ impl StoreStatus {
 
     pub(super) fn is_node_count_wanted(&self) -> bool {
         self.0.node_count_read.load(SeqCst) || self.0.node_count_wanted.receiver_count() > 0
+    }
+
+    pub(super) fn node_count_asks(&self) -> u64 {
+        self.0.node_count_asks.load(SeqCst)
     }
 
     pub(super) fn set_nodes(&self, nodes: u32) {

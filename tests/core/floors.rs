@@ -9,8 +9,18 @@ use std::{
 use syn::{Item, UseTree, Visibility, visit::Visit};
 
 /// From the top. Every other module is vocabulary, and lies below all of these.
-const FLOORS: [&str; 8] =
-    ["config", "layer", "response", "rule", "extract", "limiter", "store", "algorithm"];
+const FLOORS: [&str; 10] = [
+    "config",
+    "layer",
+    "response",
+    "rule",
+    "extract",
+    "limiter",
+    "remote",
+    "store",
+    "table",
+    "algorithm",
+];
 
 /// A path from the crate's root, such as `["store", "local", "Table"]`.
 type Name = Vec<String>;

@@ -78,7 +78,7 @@ pub async fn reaches_redis(limiter: &Limiter) {
 /// The names of the keys that hold counts, in order.
 pub fn keys(redis: &Redis) -> Vec<String> {
     let mut keys: Vec<String> = redis.run(&["KEYS", "*"]);
-    keys.retain(|key| !key.ends_with(":v1nodes") && !key.ends_with(":v1marker"));
+    keys.retain(|key| !key.ends_with(":v1nodes") && !key.contains(":v1probe:"));
     keys.sort();
     keys
 }

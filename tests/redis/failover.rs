@@ -164,7 +164,7 @@ async fn a_slot_that_moves_under_load_stays_exact() {
     let store = store(&cluster.url());
     let limiters: Vec<_> = (0..4)
         .map(|n| strict(&format!("r{n}"), Quota::per_month(1_000), &store))
-        .map(|rule| rule.algorithm(Algorithm::TokenBucket).build().unwrap())
+        .map(|rule| rule.build().unwrap())
         .collect();
     let mut left = 1_000;
     let mut round = async || {
@@ -177,6 +177,9 @@ async fn a_slot_that_moves_under_load_stays_exact() {
     round().await;
     let first = owner(&cluster);
     let moving = Move::begin(&cluster.nodes[first], &cluster.nodes[(first + 1) % 3]);
+    // A key that a node first meets in a moving slot is decided too.
+    let newcomer = strict("new", Quota::per_month(9), &store).build().unwrap();
+    assert_eq!(newcomer.check(Key::GLOBAL).await.unwrap().remaining(), 8);
     round().await;
     while moving.one_key() {
         round().await;
@@ -191,7 +194,6 @@ async fn rules_whose_keys_a_move_has_parted_are_charged_together_or_not_at_all()
     let cluster = Cluster::start(false);
     let rule = |name| {
         Rule::new(name, Quota::per_month(9))
-            .algorithm(Algorithm::TokenBucket)
             .key(extract::global())
             .on_store_error(OnStoreError::Deny)
     };

@@ -74,11 +74,16 @@ async fn three_servers_keep_the_bound_admit_nearly_all_and_call_seldom() {
     // The other promises hold while Redis answers, which a busy machine can keep it from doing in time.
     let spans = samples[1..].iter().zip(&samples[2..]);
     let answered = spans.filter(|(earlier, later)| later.fallbacks == earlier.fallbacks);
-    let (time, calls) = answered.fold((Duration::ZERO, 0), |(time, calls), (earlier, later)| {
-        (time + (later.from - earlier.from), calls + later.calls - earlier.calls)
-    });
+    let (time, admitted, calls) =
+        answered.fold((Duration::ZERO, 0.0, 0), |(time, admitted, calls), (earlier, later)| {
+            (
+                time + (later.from - earlier.from),
+                admitted + later.admitted - earlier.admitted,
+                calls + later.calls - earlier.calls,
+            )
+        });
     assert!(time > RUN / 3, "Redis answered in time for only {time:?}");
-    let of_exact = (samples.last().unwrap().admitted - samples[0].admitted) / most_admitted(time);
+    let of_exact = admitted / (RATE * time.as_secs_f64());
     let calls = calls as f64 / 3.0 / time.as_secs_f64();
     let seconds = samples[0].from.elapsed().as_secs_f64();
     let offered = total(&servers, &["tower_quota_decisions_total"]).await / seconds;

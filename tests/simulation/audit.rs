@@ -1,11 +1,12 @@
 //! Compares the database with the ledger, once the network has healed and every node has flushed.
 
-use tower_quota::{BackendStore, Limiter, ManualClock, RateLimitLayer, Reason, Rules};
+use tower_quota::{Limiter, ManualClock, RateLimitLayer, Reason, Rules};
 
 use crate::{
     ledger::{Entry, Ledger, client_name},
     network::Network,
     scenario::{Algorithm, MAX_COST, Rule, Scenario},
+    server::Server,
 };
 
 /// The auditor's limit, which is above any count, so that what is left tells what is used.
@@ -20,8 +21,8 @@ pub struct Auditor {
 /// What the database holds for one key.
 #[derive(Debug)]
 struct Stored {
-    /// The cost that is charged, or the slots that are held.
-    used: u64,
+    /// The cost that is charged less what was granted, or the slots that are held.
+    used: i64,
     blocked: bool,
 }
 
@@ -36,21 +37,24 @@ impl Auditor {
                 }
                 _ => format!("limit = '{ROOM}/{}'", rule.longest_period()),
             };
-            format!("{}on_store_error = 'deny'\n{limit}\n", rule.identity())
+            format!("{}on_store_error = 'deny'\n{limit}\n", rule.identity(0))
         };
         Self { rules: scenario.rules.iter().map(text).collect::<String>().parse().unwrap(), clock }
     }
 
-    /// Checks every key. `doubted_slots_expired` says that a TTL has passed since the last fault.
+    /// Checks every key. `bound` is how many times its limit the fleet may have admitted, and `doubted_slots_expired`
+    /// says that a TTL has passed since the last fault.
     pub async fn audit(
         &self,
         scenario: &Scenario,
         network: &Network,
+        server: &Server,
+        bound: u64,
         ledger: &Ledger,
         doubted_slots_expired: bool,
     ) {
         let builder = RateLimitLayer::builder().rules(self.rules.clone()).clock(self.clock.clone());
-        let layer = builder.store(BackendStore::new(network.database.copy())).build().unwrap();
+        let layer = builder.store(server.audited()).build().unwrap();
         for rule in &scenario.rules {
             let limiter = layer.handle().limiter(&rule.name).unwrap();
             for client in (0..scenario.clients).map(client_name) {
@@ -59,11 +63,11 @@ impl Auditor {
                     entry.excess = 0;
                 }
                 let stored = read(&limiter, rule, &client).await;
-                let has_cause = network.has_unanswered_write(&client);
+                let has_cause = server.is_real() || network.has_unanswered_write(&client);
                 let checks = [("doubt without a cause", entry.doubts > 0 && !has_cause)];
                 for (violation, _) in checks
                     .into_iter()
-                    .chain(check(rule, &entry, &stored, scenario.nodes))
+                    .chain(check(rule, &entry, &stored, bound))
                     .filter(|(_, is_found)| *is_found)
                 {
                     let nodes = scenario.nodes;
@@ -94,10 +98,10 @@ async fn read(limiter: &Limiter, rule: &Rule, client: &str) -> Stored {
     }
     let used = match rule.algorithm {
         // Less than half a token drains in a run.
-        Algorithm::TokenBucket | Algorithm::LeakyBucket => {
-            (decision.full_in().as_secs_f64() / DAY * rule.least_limit() as f64).round() as u64
+        Algorithm::LeakyBucket => {
+            (decision.full_in().as_secs_f64() / DAY * rule.least_limit() as f64).round() as i64
         }
-        _ => ROOM - decision.remaining(),
+        _ => decision.limit() as i64 - decision.remaining() as i64,
     };
     Stored { used, blocked }
 }
@@ -108,23 +112,26 @@ fn kept_turns(rule: &Rule, entry: &Entry) -> u64 {
 }
 
 /// Each promise about one key, and whether it is broken.
-fn check(rule: &Rule, entry: &Entry, stored: &Stored, nodes: usize) -> [(&'static str, bool); 6] {
+fn check(rule: &Rule, entry: &Entry, stored: &Stored, bound: u64) -> [(&'static str, bool); 6] {
     let is_slots = rule.algorithm == Algorithm::InFlight;
-    let most = entry.ran + entry.excess + kept_turns(rule, entry);
+    let most = (entry.ran + entry.excess + kept_turns(rule, entry)) as i64 - entry.granted as i64;
+    let grants = entry.granted + entry.perhaps_granted;
     // Without `count`, a charge that is later given back can start a block while it stands.
     let has_earned_block = match rule.counts_failures {
-        true => entry.ran + entry.excess + MAX_COST > rule.least_limit(),
-        false => entry.offered > rule.least_limit(),
+        true if entry.fresh_starts == 0 => entry.ran + entry.excess + MAX_COST > rule.least_limit(),
+        _ => entry.offered > rule.least_limit(),
     };
     let admitted = entry.ran - entry.unchecked;
-    let is_bounded = nodes == 1 && rule.policy != "allow";
+    // While the store is away, a node does not know under one algorithm what it has counted under the other.
+    let algorithms = 1 + u64::from(rule.algorithm != rule.other_algorithm);
+    let allowed = bound * algorithms * (rule.greatest_limit() + grants);
     [
-        ("lost", stored.used + entry.missing < entry.ran),
+        ("lost", stored.used + ((entry.missing + grants) as i64) < entry.ran as i64),
         ("invented", !is_slots && stored.used > most),
         ("slots held", is_slots && stored.used > most),
-        ("block lost", entry.told_blocked && !stored.blocked),
+        ("block lost", entry.told_blocked && !stored.blocked && !entry.may_lose_block),
         ("block not earned", stored.blocked && !has_earned_block),
-        ("over the limit", is_bounded && admitted > rule.greatest_limit() + entry.missing),
+        ("over the limit", rule.policy != "allow" && admitted > allowed + entry.missing),
     ]
 }
 

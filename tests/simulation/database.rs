@@ -33,8 +33,14 @@ impl Database {
         Self { data: Arc::new(self.data.lock().unwrap().clone().into()), ..self.clone() }
     }
 
-    pub fn erase(&self) {
-        self.data.lock().unwrap().records.clear();
+    /// Removes the keys for which `is_lost` holds.
+    pub fn lose(&self, is_lost: impl Fn(&str) -> bool) {
+        self.data.lock().unwrap().records.retain(|key, _| !is_lost(key));
+    }
+
+    /// Goes back to what `copy` holds.
+    pub fn restore(&self, copy: &Self) {
+        self.data.lock().unwrap().records = copy.data.lock().unwrap().records.clone();
     }
 
     pub fn get(&self, keys: &[String]) -> Records {

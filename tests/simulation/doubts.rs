@@ -10,7 +10,8 @@ use tracing_subscriber::{Layer, layer::Context};
 
 use crate::ledger::Ledger;
 
-pub struct Doubts(pub Arc<Ledger>);
+/// The flag says whether the run loses any data.
+pub struct Doubts(pub Arc<Ledger>, pub bool);
 
 #[derive(Default)]
 struct Line {
@@ -45,7 +46,11 @@ impl<S: Subscriber> Layer<S> for Doubts {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut line = Line::default();
         event.record(&mut line);
-        assert_eq!(line.cause, "reply_lost");
+        // A settlement that is sent again can count twice only if its receipt was lost.
+        if line.cause == "sent_again" && !self.1 {
+            return;
+        }
+        assert!(["reply_lost", "sent_again"].contains(&&*line.cause), "{}", line.cause);
         self.0.count("calls in doubt");
         self.0.edit(&line.rule, &line.key, |entry| {
             entry.missing += line.missing;

@@ -21,6 +21,38 @@ pub struct Entry {
     pub missing: u64,
     pub excess: u64,
     pub doubts: u64,
+    /// The cost of the requests that have begun and not ended.
+    pub running: u64,
+    /// What has been granted, for certain and perhaps.
+    pub granted: u64,
+    pub perhaps_granted: u64,
+    /// How many times the key's quota has begun anew, by a reset or with a new day.
+    pub fresh_starts: u64,
+    /// Whether a block may be gone for a good reason, or with all who knew of it.
+    pub may_lose_block: bool,
+    /// What was run and given back in this round, and by each node in all rounds.
+    pub in_round: (u64, u64),
+    pub by_node: BTreeMap<usize, (u64, u64)>,
+    /// Whether the store may lack what was run in this round, and what was given back.
+    pub round_is_unsure: (bool, bool),
+}
+
+impl Entry {
+    /// Enters the end of a request on the node of this number, of whose `cost` `kept` stays.
+    pub fn end(&mut self, node: usize, cost: u64, kept: u64) {
+        let given_back = cost.saturating_sub(kept);
+        (self.ran, self.given_back) = (self.ran + kept, self.given_back + given_back);
+        for sums in [&mut self.in_round, self.by_node.entry(node).or_default()] {
+            *sums = (sums.0 + kept, sums.1 + given_back);
+        }
+    }
+
+    /// Nothing that has ended counts any more. What is running may or may not.
+    pub fn start_afresh(&mut self) {
+        (self.ran, self.unchecked, self.missing) = (0, 0, self.missing + self.running);
+        self.perhaps_granted += std::mem::take(&mut self.granted);
+        self.fresh_starts += 1;
+    }
 }
 
 #[derive(Debug, Default)]
@@ -50,12 +82,19 @@ impl Ledger {
         edit(self.entries.lock().unwrap().entry((rule.into(), client.into())).or_default())
     }
 
+    pub fn edit_all(&self, mut edit: impl FnMut(&str, &mut Entry)) {
+        self.entries.lock().unwrap().iter_mut().for_each(|((rule, _), entry)| edit(rule, entry));
+    }
+
     pub fn get(&self, rule: &str, client: &str) -> Entry {
         self.edit(rule, client, |entry| entry.clone())
     }
 
-    pub fn count(&self, what: &'static str) {
-        self.report.lock().unwrap().count(what, 1);
+    /// Returns how often it has now happened.
+    pub fn count(&self, what: &'static str) -> u64 {
+        let mut report = self.report.lock().unwrap();
+        report.count(what, 1);
+        report.counts[what]
     }
 
     pub fn violation(&self, text: String) {

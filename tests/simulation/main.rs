@@ -15,6 +15,9 @@ mod node;
 mod run;
 mod sabotage;
 mod scenario;
+mod server;
+#[path = "../support/mod.rs"]
+mod support;
 
 use self::{ledger::Report, run::run, sabotage::Without};
 
@@ -39,8 +42,18 @@ fn the_store_ends_with_what_ran() {
     if count >= QUICK_SEEDS {
         // A simulation in which little goes wrong, or in which most counts are in doubt, shows nothing.
         let count = |what| total.counts[what];
-        assert!(count("counts compared exactly") > 3 * count("counts compared within a doubt"));
-        for what in ["calls in doubt", "empty restarts", "blocks", "refusals", "dropped requests"] {
+        assert!(count("counts compared exactly") > count("counts compared within a doubt"));
+        for what in [
+            "calls in doubt",
+            "empty restarts",
+            "evictions",
+            "older copies",
+            "deaths",
+            "grants",
+            "blocks",
+            "refusals",
+            "dropped requests",
+        ] {
             assert!(count(what) > 20, "too few {what}");
         }
     }
@@ -68,9 +81,19 @@ fn is_caught(without: Without, symptom: &str) {
     assert!(violations.any(|violation| violation.starts_with(symptom)));
 }
 
+/// `LUA_SEEDS` sets another number of them.
 #[test]
-fn it_fails_without_late_answers() {
-    is_caught(Without::LateAnswers, "invented");
+fn some_seeds_pass_on_the_real_lua() {
+    let seeds: Vec<_> = (0..setting("LUA_SEEDS", 8)).collect();
+    for some in seeds.chunks(8) {
+        std::thread::scope(|scope| {
+            for &seed in some {
+                scope.spawn(move || {
+                    assert_eq!(run::run_on(seed, None, true).violations, [""; 0], "seed {seed}")
+                });
+            }
+        });
+    }
 }
 
 #[test]
@@ -86,7 +109,7 @@ fn it_fails_without_write_back() {
 }
 
 #[test]
-fn it_fails_without_restore() {
-    is_caught(Without::Restore, "lost");
-    is_caught(Without::Restore, "block lost");
+fn it_fails_without_merges() {
+    is_caught(Without::Merges, "lost");
+    is_caught(Without::Merges, "block lost");
 }

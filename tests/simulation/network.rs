@@ -2,7 +2,10 @@
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, LazyLock, Mutex},
+    sync::{
+        Arc, LazyLock, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -21,6 +24,11 @@ pub async fn pause(millis: u64) {
     if millis > 0 {
         sleep(Duration::from_millis(millis)).await;
     }
+}
+
+/// The stored form of a text key.
+pub fn stored_name(client: &str) -> String {
+    URL_SAFE_NO_PAD.encode(&Sha256::digest(client)[..15])
 }
 
 pub struct Network {
@@ -54,8 +62,7 @@ impl Network {
 
     /// One call charges all of a request's rules, so a write under any of them puts each in doubt.
     pub fn has_unanswered_write(&self, client: &str) -> bool {
-        // The stored form of a text key.
-        let client = URL_SAFE_NO_PAD.encode(&Sha256::digest(client)[..15]);
+        let client = stored_name(client);
         let unanswered = self.unanswered.lock().unwrap();
         unanswered.iter().any(|key| key.ends_with(&client))
     }
@@ -72,6 +79,8 @@ impl Network {
 pub struct Link {
     pub network: Arc<Network>,
     pub node: usize,
+    /// Set when the node dies. Nothing of it reaches the database afterwards.
+    pub is_dead: Arc<AtomicBool>,
     random: Arc<Mutex<Rng>>,
 }
 
@@ -92,11 +101,14 @@ fn is_heartbeat(key: &str) -> bool {
 
 impl Link {
     pub fn new(network: Arc<Network>, node: usize, random: Rng) -> Self {
-        Self { network, node, random: Arc::new(random.into()) }
+        Self { network, node, is_dead: Arc::default(), random: Arc::new(random.into()) }
     }
 
     /// How much longer this node has `fault`.
     pub fn lasts(&self, fault: Fault) -> Option<u64> {
+        if self.is_dead.load(Relaxed) {
+            return (fault == Fault::Refused).then_some(u64::MAX);
+        }
         let (now, outages) = (self.network.now(), self.network.outages.lock().unwrap());
         let hits = |outage: &&Outage| outage.fault == fault && outage.nodes >> self.node & 1 == 1;
         let current = outages.iter().filter(hits).find(|outage| outage.during.contains(&now));

@@ -13,12 +13,13 @@ use axum::body::Body;
 use http::{Response, StatusCode};
 use tokio::time::timeout;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_quota::{Handle, Limiter, ManualClock, RateLimitLayer, Reason, Refusal, Rules};
+use tower_quota::{
+    Handle, Limiter, ManualClock, Quota, RateLimitLayer, Reason, Refusal, Rules, Store,
+};
 
 use crate::{
     ledger::{Entry, Ledger, client_name},
     network::{Link, pause},
-    sabotage::{Saboteur, Without},
     scenario::{Algorithm, Request, Rule, Scenario, Way},
 };
 
@@ -33,7 +34,9 @@ fn reasons(refusal: &Refusal) -> Refused {
 #[derive(Clone)]
 pub struct Node {
     layer: RateLimitLayer,
-    link: Link,
+    pub link: Link,
+    /// Tells it from an earlier node in its place.
+    pub number: usize,
     scenario: Arc<Scenario>,
     ledger: Arc<Ledger>,
 }
@@ -45,16 +48,16 @@ impl Node {
         rules: Rules,
         link: Link,
         clock: ManualClock,
-        without: Option<Without>,
+        store: Arc<dyn Store>,
+        number: usize,
     ) -> Self {
         let builder = RateLimitLayer::builder().rules(rules).clock(clock);
-        let builder =
-            builder.store(Saboteur::new(link.clone(), without)).on_refusal(|refusal, _| {
-                let mut response = Response::new(Body::empty());
-                response.extensions_mut().insert(reasons(refusal));
-                response
-            });
-        Self { layer: builder.build().unwrap(), link, scenario, ledger }
+        let builder = builder.store(store).on_refusal(|refusal, _| {
+            let mut response = Response::new(Body::empty());
+            response.extensions_mut().insert(reasons(refusal));
+            response
+        });
+        Self { layer: builder.build().unwrap(), link, number, scenario, ledger }
     }
 
     pub fn handle(&self) -> Handle {
@@ -76,14 +79,20 @@ impl Node {
         self.link.network.trace(|| format!("node {} gets {request:?}", self.link.node));
         let refused = match way {
             Way::Http { fails, leaves_after } => {
-                rules.iter().for_each(|rule| enter(rule, &|entry| entry.offered += cost));
+                rules.iter().for_each(|rule| {
+                    enter(rule, &|entry| {
+                        (entry.offered, entry.running) =
+                            (entry.offered + cost, entry.running + cost)
+                    })
+                });
                 let (ran, answer) = self.call(request, fails, leaves_after).await;
                 for rule in rules.iter().filter(|rule| rule.algorithm != Algorithm::InFlight) {
                     // A client that leaves before its answer must not get a free try.
-                    match ran && (!rule.counts_failures || fails || answer.is_none()) {
-                        true => enter(rule, &|entry| entry.ran += cost),
-                        false => enter(rule, &|entry| entry.given_back += cost),
-                    }
+                    let counts = ran && (!rule.counts_failures || fails || answer.is_none());
+                    enter(rule, &|entry| {
+                        entry.running -= cost;
+                        entry.end(self.number, cost, if counts { cost } else { 0 });
+                    });
                 }
                 if answer.is_none() {
                     self.ledger.count("dropped requests");
@@ -92,8 +101,19 @@ impl Node {
             }
             Way::Estimate { rule, actual } => {
                 let rule = &rules[rule];
-                enter(rule, &|entry| entry.offered += cost.max(actual));
-                let checked = self.limiter(rule).check_n(&*client, cost).await;
+                let most = cost.max(actual);
+                enter(rule, &|entry| {
+                    (entry.offered, entry.running) = (entry.offered + most, entry.running + most)
+                });
+                let quota: Quota = format!("{}/{}", 2 * rule.least_limit(), rule.longest_period())
+                    .parse()
+                    .unwrap();
+                let limiter = if request.on_plan && rule.has_plan {
+                    self.limiter(rule).with_quota(quota)
+                } else {
+                    self.limiter(rule)
+                };
+                let checked = limiter.check_n(&*client, cost).await;
                 let kept = if checked.is_ok() { actual } else { 0 };
                 let refused = checked.as_ref().err().map(reasons).unwrap_or_default();
                 if let Ok(permit) = checked {
@@ -101,9 +121,9 @@ impl Node {
                     permit.settle(actual);
                 }
                 enter(rule, &|entry| {
-                    entry.ran += kept;
+                    entry.running -= most;
+                    entry.end(self.number, cost, kept);
                     entry.unchecked += kept.saturating_sub(cost);
-                    entry.given_back += cost.saturating_sub(kept);
                 });
                 refused
             }
@@ -111,7 +131,7 @@ impl Node {
                 self.limiter(&rules[rule]).charge(&*client, cost);
                 enter(&rules[rule], &|entry| {
                     entry.offered += cost;
-                    entry.ran += cost;
+                    entry.end(self.number, cost, cost);
                     entry.unchecked += cost;
                 });
                 Refused::new()

@@ -1,8 +1,9 @@
 //! Takes one seed's fleet through its rounds.
 
 use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
+    cell::{Cell, RefCell},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    time::{Duration, SystemTime},
 };
 
 use fastrand::Rng;
@@ -20,6 +21,7 @@ use crate::{
     node::{Node, Refused},
     sabotage::Without,
     scenario::{Algorithm, Event, Request, Round, Scenario, Way},
+    server::Server,
 };
 
 /// How long a node may take to return to its store, and how long it may refuse a key by its cache.
@@ -28,9 +30,21 @@ const CACHED_REFUSAL: u64 = 1_000;
 const SLOT_TTL: u64 = 8_000;
 
 pub fn run(seed: u64, without: Option<Without>) -> Report {
+    run_on(seed, without, false)
+}
+
+/// On Redis a run takes real time, and does not repeat exactly.
+pub fn run_on(seed: u64, without: Option<Without>, on_redis: bool) -> Report {
+    // The limiters draw from this thread's generator.
+    fastrand::seed(seed);
+    let (scenario, rounds) = Scenario::draw(&mut Rng::new());
+    let mut events = rounds.iter().flat_map(|round| &round.events);
+    let loses_data = events.any(|(_, it)| {
+        matches!(it, Event::EmptyRestart | Event::GoBack { .. } | Event::Evict { .. })
+    });
     let (clock, ledger) = (ManualClock::new(), Arc::<Ledger>::default());
     let _log = tracing::subscriber::set_default(
-        tracing_subscriber::registry().with(Doubts(ledger.clone())),
+        tracing_subscriber::registry().with(Doubts(ledger.clone(), loses_data)),
     );
     // Tokio's paused time moves only while its thread is parked, and the limiters' clock follows it.
     let (follower, followed) = (clock.clone(), Mutex::new(None));
@@ -40,13 +54,13 @@ pub fn run(seed: u64, without: Option<Without>) -> Report {
     });
     let follow_first = follow.clone();
     let mut runtime = runtime::Builder::new_current_thread();
-    runtime.enable_time().start_paused(true).on_thread_unpark(move || follow());
+    if on_redis {
+        runtime.enable_io();
+    }
+    runtime.enable_time().start_paused(!on_redis).on_thread_unpark(move || follow());
     runtime.build().unwrap().block_on(async {
         follow_first();
-        // The limiters draw from this thread's generator.
-        fastrand::seed(seed);
-        let (scenario, rounds) = Scenario::draw(&mut Rng::new());
-        let fleet = Fleet::new(scenario, ledger.clone(), clock, without);
+        let fleet = Fleet::new(scenario, ledger.clone(), clock, without, on_redis);
         for round in &rounds {
             fleet.disturb(round).await;
             fleet.settle().await;
@@ -62,7 +76,15 @@ struct Fleet {
     scenario: Arc<Scenario>,
     editions: [Rules; 2],
     network: Arc<Network>,
-    nodes: Vec<Node>,
+    server: Server,
+    clock: ManualClock,
+    without: Option<Without>,
+    nodes: RefCell<Vec<Node>>,
+    dead: RefCell<Vec<Node>>,
+    /// Whether anything has gone wrong yet.
+    is_disturbed: Cell<bool>,
+    /// Whether a node has died, or the data has gone back.
+    has_orphans: Cell<bool>,
     ledger: Arc<Ledger>,
     auditor: Auditor,
 }
@@ -73,19 +95,154 @@ impl Fleet {
         ledger: Arc<Ledger>,
         clock: ManualClock,
         without: Option<Without>,
+        on_redis: bool,
     ) -> Self {
         let scenario = Arc::new(scenario);
         let editions: [Rules; 2] = [0, 1].map(|it| scenario.rules_text(it).parse().unwrap());
         let network = Arc::new(Network::new(Database::new(clock.clone())));
         network.trace(|| format!("{scenario:?}"));
-        let node = |index| {
-            let (link, rules) =
-                (Link::new(network.clone(), index, Rng::new()), editions[0].clone());
-            Node::new(scenario.clone(), ledger.clone(), rules, link, clock.clone(), without)
+        let (auditor, server) = (
+            Auditor::new(&scenario, clock.clone()),
+            Server::new(network.clone(), clock.clone(), on_redis),
+        );
+        let (nodes, dead) = Default::default();
+        let fleet = Self {
+            scenario,
+            editions,
+            network,
+            server,
+            clock,
+            without,
+            nodes,
+            dead,
+            is_disturbed: on_redis.into(),
+            has_orphans: false.into(),
+            ledger,
+            auditor,
         };
-        let nodes = (0..scenario.nodes).map(node).collect();
-        let auditor = Auditor::new(&scenario, clock);
-        Self { scenario, editions, network, nodes, ledger, auditor }
+        *fleet.nodes.borrow_mut() =
+            (0..fleet.scenario.nodes).map(|place| fleet.start_node(place, place)).collect();
+        fleet
+    }
+
+    fn start_node(&self, place: usize, number: usize) -> Node {
+        let (link, rules) =
+            (Link::new(self.network.clone(), place, Rng::new()), self.editions[0].clone());
+        let store = self.server.store(link.clone(), self.without);
+        Node::new(
+            self.scenario.clone(),
+            self.ledger.clone(),
+            rules,
+            link,
+            self.clock.clone(),
+            store,
+            number,
+        )
+    }
+
+    fn node(&self, place: usize) -> Node {
+        self.nodes.borrow()[place].clone()
+    }
+
+    /// Does an event that is not a request. An admin action goes on in `actions`.
+    fn make_happen(&self, event: Event, actions: &mut JoinSet<()>) {
+        self.network.trace(|| format!("{event:?}"));
+        let (ledger, rules) = (self.ledger.clone(), &self.scenario.rules);
+        self.is_disturbed.set(self.is_disturbed.get() || !matches!(event, Event::Save));
+        self.has_orphans.set(
+            self.has_orphans.get() || matches!(event, Event::Death { .. } | Event::GoBack { .. }),
+        );
+        match event {
+            Event::Request { .. } => {}
+            Event::Reload { node, edition } => {
+                self.node(node).handle().reload(self.editions[edition].clone()).unwrap()
+            }
+            Event::EmptyRestart => {
+                self.server.lose(None);
+                ledger.count("empty restarts");
+            }
+            Event::Evict { client } => {
+                self.server.lose(Some(&client_name(client)));
+                ledger.count("evictions");
+            }
+            Event::Save => self.server.save(),
+            Event::GoBack { choice } if self.server.go_back(choice) => {
+                ledger.count("older copies");
+                // A key that goes back may miss what other nodes settle before its merge.
+                for (rule, client) in rules
+                    .iter()
+                    .flat_map(|rule| (0..self.scenario.clients).map(move |it| (rule, it)))
+                {
+                    let has_others =
+                        self.scenario.nodes > 1 || rule.algorithm != rule.other_algorithm;
+                    ledger.edit(&rule.name, &client_name(client), |entry| {
+                        entry.round_is_unsure.0 |= has_others;
+                        entry.round_is_unsure.1 |= has_others;
+                    });
+                }
+            }
+            Event::GoBack { .. } => {}
+            Event::Death { node } => {
+                let successor =
+                    self.start_node(node, self.scenario.nodes + self.dead.borrow().len());
+                let dead = std::mem::replace(&mut self.nodes.borrow_mut()[node], successor);
+                dead.link.is_dead.store(true, Relaxed);
+                self.dead.borrow_mut().push(dead);
+                ledger.count("deaths");
+            }
+            Event::Reset { node, rule, client } => {
+                let (limiter, client) =
+                    (self.node(node).limiter(&rules[rule]), client_name(client));
+                let number = self.node(node).number;
+                ledger.edit(&rules[rule].name, &client, |entry| {
+                    // The node may die with the reset, and one that has to wait also forgives what ran meanwhile.
+                    entry.by_node.entry(number).or_default().1 += entry.ran + entry.running;
+                    entry.start_afresh();
+                    (entry.round_is_unsure.0, entry.may_lose_block) = (true, true);
+                });
+                ledger.count("resets");
+                actions.spawn(async move { _ = limiter.reset(client).await });
+            }
+            Event::Grant { node, rule, client, amount } => {
+                let (node, rule, client) =
+                    (self.node(node), rules[rule].clone(), client_name(client));
+                let fresh_starts = ledger.get(&rule.name, &client).fresh_starts;
+                ledger.count("grants");
+                actions.spawn(async move {
+                    let is_made = node.limiter(&rule).grant(&*client, amount).await.is_ok();
+                    ledger.edit(&rule.name, &client, |entry| {
+                        match is_made && entry.fresh_starts == fresh_starts && fresh_starts == 0 {
+                            true => {
+                                entry.granted += amount;
+                                entry.in_round.1 += amount;
+                                entry.by_node.entry(node.number).or_default().1 += amount;
+                            }
+                            false => entry.perhaps_granted += amount,
+                        }
+                    });
+                });
+            }
+            Event::Midnight => {
+                let day =
+                    self.clock.now().duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs()
+                        / 86_400;
+                // The week starts on a Monday, and the run on a Tuesday. So it takes six days to end.
+                if ledger.count("midnights") <= 4 {
+                    self.clock
+                        .set(SystemTime::UNIX_EPOCH + Duration::from_secs((day + 1) * 86_400));
+                    ledger.edit_all(|name, entry| {
+                        match rules.iter().any(|it| it.name == name && it.has_longer_plan) {
+                            // Only the day begins anew, and a day's charges and grants need not be the week's.
+                            true => {
+                                (entry.fresh_starts, entry.round_is_unsure.0) =
+                                    (entry.fresh_starts + 1, true)
+                            }
+                            false => entry.start_afresh(),
+                        }
+                    });
+                }
+            }
+        }
     }
 
     /// Plays a round until its last request and its last fault have ended.
@@ -95,23 +252,19 @@ impl Fleet {
             async |time: u64| pause((start + time).saturating_sub(self.network.now())).await;
         self.network.trace(|| format!("{outages:?}"));
         self.network.schedule(outages);
+        self.is_disturbed.set(self.is_disturbed.get() || !outages.is_empty());
+        let mut actions = JoinSet::new();
         for &(time, event) in events {
             until(time).await;
             match event {
                 Event::Request { node, request } => {
-                    let served = self.nodes[node].clone().serve(request);
+                    let served = self.node(node).serve(request);
                     requests.spawn(async move { (request.client, served.await) });
                 }
-                Event::Reload { node, edition } => {
-                    self.nodes[node].handle().reload(self.editions[edition].clone()).unwrap();
-                }
-                Event::EmptyRestart => {
-                    self.network.trace(|| "the database restarts empty".into());
-                    self.network.database.erase();
-                    self.ledger.count("empty restarts");
-                }
+                event => self.make_happen(event, &mut actions),
             }
         }
+        actions.join_all().await;
         for (client, refused) in requests.join_all().await {
             self.check_refusal(client, &refused);
         }
@@ -119,13 +272,12 @@ impl Fleet {
     }
 
     /// Whatever the faults, a client that has asked for no more than its quota is not told that it is over.
-    /// Only a node that is on its share of the quota may say so.
+
     fn check_refusal(&self, client: usize, refused: &Refused) {
         for rule in &self.scenario.rules {
             let entry = self.ledger.get(&rule.name, &client_name(client));
             let is_over = refused.contains(&(rule.name.clone(), Reason::Exhausted));
-            let is_shared = rule.policy == "split" && self.nodes.len() > 1;
-            let may_be = is_shared || rule.algorithm == Algorithm::LeakyBucket;
+            let may_be = rule.algorithm == Algorithm::LeakyBucket;
             if is_over && !may_be && entry.offered <= rule.least_limit() {
                 self.ledger.violation(format!("refused early: {entry:?} under {rule:?}"));
             }
@@ -136,19 +288,52 @@ impl Fleet {
     async fn settle(&self) {
         pause(RETURN).await;
         let settle = async |node: &Node| {
-            // A back end has no connection that could break, so a node learns of a restart from a call.
-            node.limiter(&self.scenario.rules[0]).peek("nobody").await;
             if let Err(error) = node.handle().flush().await {
                 self.ledger.violation(format!("flush failed: {error}"));
             }
         };
-        join_all(self.nodes.iter().map(settle)).await;
+        let nodes = self.nodes.borrow().clone();
+        join_all(nodes.iter().map(settle)).await;
+        self.ledger.edit_all(|_, entry| {
+            let ((ran, given_back), unsure) =
+                (std::mem::take(&mut entry.in_round), std::mem::take(&mut entry.round_is_unsure));
+            entry.missing += if unsure.0 { ran } else { 0 };
+            entry.excess += if unsure.1 { given_back } else { 0 };
+            // What only a dead node knew is gone.
+            for dead in self.dead.borrow().iter() {
+                let (ran, given_back) = entry.by_node.remove(&dead.number).unwrap_or_default();
+                (entry.missing, entry.excess, entry.may_lose_block) =
+                    (entry.missing + ran, entry.excess + given_back, true);
+            }
+        });
+    }
+
+    /// A dead node's slots, and those in an older copy, stay until their TTL ends.
+    fn may_hold_lost_slots(&self) -> bool {
+        self.scenario.rules.iter().any(|rule| rule.algorithm == Algorithm::InFlight)
+            && self.has_orphans.get()
     }
 
     async fn audit(&self, doubted_slots_expired: bool) {
+        if self.may_hold_lost_slots() {
+            pause(SLOT_TTL).await;
+        }
         self.network.trace(|| "audit".into());
+        // A healthy fleet keeps the limit together. In any other, each node keeps it.
+        let bound = if self.is_disturbed.get() {
+            self.scenario.nodes + self.dead.borrow().len()
+        } else {
+            1
+        };
         self.auditor
-            .audit(&self.scenario, &self.network, &self.ledger, doubted_slots_expired)
+            .audit(
+                &self.scenario,
+                &self.network,
+                &self.server,
+                bound as u64,
+                &self.ledger,
+                doubted_slots_expired,
+            )
             .await;
     }
 
@@ -157,7 +342,7 @@ impl Fleet {
         pause(CACHED_REFUSAL).await;
         let Scenario { nodes, clients, ref rules } = *self.scenario;
         for turn in 0..nodes.max(clients) {
-            let (node, client) = (&self.nodes[turn % nodes], turn % clients);
+            let (node, client) = (self.node(turn % nodes), turn % clients);
             let entry = |name: &str| self.ledger.get(name, &client_name(client));
             if rules.iter().all(|rule| is_within_limit(rule, &entry(&rule.name))) {
                 let way = Way::Http { fails: false, leaves_after: None };

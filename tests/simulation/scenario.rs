@@ -25,6 +25,8 @@ pub enum Algorithm {
 pub struct Rule {
     pub name: String,
     pub algorithm: Algorithm,
+    /// The algorithm in odd editions of the rules.
+    pub other_algorithm: Algorithm,
     /// The limit in even and in odd editions of the rules: so many a day, or at once. The plan has twice that.
     /// No usage expires within a run, so a key's count is the sum of its costs.
     pub limits: [u64; 2],
@@ -45,12 +47,19 @@ impl Rule {
         let algorithm = if random.u8(..12) == 0 { LeakyBucket } else { pick(random, &kinds) };
         let limit = pick(random, if algorithm == InFlight { &[1, 4, 30] } else { &[8, 40, 600] });
         let is_quota = !matches!(algorithm, InFlight | LeakyBucket);
+        let has_plan = random.bool();
+        let changes = is_quota && random.u8(..5) == 0;
+        let other_algorithm = if changes { pick(random, &kinds[..4]) } else { algorithm };
+        let has_periods = [algorithm, other_algorithm]
+            .iter()
+            .all(|it| matches!(it, FixedWindow | SlidingWindow | SlidingLog));
         Self {
             name,
             algorithm,
+            other_algorithm,
             limits: [limit, limit + random.u64(..=limit / 2)],
-            has_plan: random.bool(),
-            has_longer_plan: false,
+            has_plan,
+            has_longer_plan: has_plan && has_periods && random.bool(),
             counts_failures: is_quota && random.u8(..3) == 0,
             blocks: is_quota && random.u8(..3) == 0,
             policy: pick(random, &["local", "local", "split", "split", "allow", "deny"]),
@@ -71,8 +80,8 @@ impl Rule {
     }
 
     /// The lines that say where the rule's counts are stored.
-    pub fn identity(&self) -> String {
-        let algorithm = match self.algorithm {
+    pub fn identity(&self, edition: usize) -> String {
+        let algorithm = match [self.algorithm, self.other_algorithm][edition % 2] {
             Algorithm::TokenBucket => "algorithm = 'token-bucket'",
             Algorithm::LeakyBucket => "algorithm = 'leaky-bucket'\nmax_wait = '1ms'",
             Algorithm::FixedWindow => "algorithm = 'fixed-window'",
@@ -84,7 +93,7 @@ impl Rule {
     }
 
     fn text(&self, edition: usize) -> String {
-        let (limit, mut text) = (self.limits[edition % 2], self.identity());
+        let (limit, mut text) = (self.limits[edition % 2], self.identity(edition));
         let mut line = |line: &str| writeln!(text, "{line}").unwrap();
         line(&format!("on_store_error = '{}'\nreveal_key = true", self.policy));
         let plan = if self.algorithm == Algorithm::InFlight {
@@ -131,7 +140,8 @@ pub struct Outage {
 pub enum Way {
     /// Through the layer. The handler answers 401 if `fails`, and the client may leave after some time.
     Http { fails: bool, leaves_after: Option<u64> },
-    /// `Limiter::check_n` on one rule, and then `Permit::settle` with the true cost.
+    /// `Limiter::check_n` on one rule, and then `Permit::settle` with the true cost. A plan's quota comes by
+    /// `with_quota`.
     Estimate { rule: usize, actual: u64 },
     /// `Limiter::charge` on one rule.
     LateCharge { rule: usize },
@@ -149,9 +159,42 @@ pub struct Request {
 
 #[derive(Debug, Clone, Copy)]
 pub enum Event {
-    Request { node: usize, request: Request },
-    Reload { node: usize, edition: usize },
+    Request {
+        node: usize,
+        request: Request,
+    },
+    Reload {
+        node: usize,
+        edition: usize,
+    },
     EmptyRestart,
+    /// A copy of the data is saved.
+    Save,
+    /// The database goes back to one of the copies.
+    GoBack {
+        choice: usize,
+    },
+    /// The database loses one client's keys.
+    Evict {
+        client: usize,
+    },
+    /// The node ends without a flush, and a new one takes its place.
+    Death {
+        node: usize,
+    },
+    Reset {
+        node: usize,
+        rule: usize,
+        client: usize,
+    },
+    Grant {
+        node: usize,
+        rule: usize,
+        client: usize,
+        amount: u64,
+    },
+    /// The date moves on to the start of the next day.
+    Midnight,
 }
 
 #[derive(Debug)]
@@ -176,20 +219,12 @@ impl Scenario {
     pub fn draw(random: &mut Rng) -> (Self, Vec<Round>) {
         let most_nodes = pick(random, &[1, 3, 3, 3, 6, 6, 20]);
         let rules = 0..pick(random, &[1, 1, 2, 3]);
-        let mut scenario = Self {
+        let scenario = Self {
             nodes: random.usize(1..=most_nodes),
             clients: random.usize(1..=5),
             rules: rules.map(|index| Rule::draw(format!("rule{index}"), random)).collect(),
         };
         let rounds: Vec<_> = (0..ROUNDS).map(|_| scenario.draw_round(random)).collect();
-        // A restore brings back only the period of a key's last request, so with two periods it loses counts.
-        let mut events = rounds.iter().flat_map(|round| &round.events);
-        let restarts = events.any(|(_, event)| matches!(event, Event::EmptyRestart));
-        for rule in &mut scenario.rules {
-            use Algorithm::*;
-            let has_periods = matches!(rule.algorithm, FixedWindow | SlidingWindow | SlidingLog);
-            rule.has_longer_plan = rule.has_plan && has_periods && !restarts && random.bool();
-        }
         (scenario, rounds)
     }
 
@@ -221,6 +256,32 @@ impl Scenario {
             outages.push(Outage { fault: Fault::Refused, during, nodes: u32::MAX });
             events.push((at, Event::EmptyRestart));
         }
+        let has_only_days = self
+            .rules
+            .iter()
+            .all(|it| [it.algorithm, it.other_algorithm] == [Algorithm::FixedWindow; 2]);
+        for _ in 0..random.u8(..4) {
+            let (node, rule, client) = (
+                random.usize(..self.nodes),
+                random.usize(..self.rules.len()),
+                random.usize(..self.clients),
+            );
+            let has_quota =
+                !matches!(self.rules[rule].algorithm, Algorithm::InFlight | Algorithm::LeakyBucket);
+            let event = match random.u8(..14) {
+                0 | 1 => Event::GoBack { choice: random.usize(..) },
+                2..5 => Event::Evict { client },
+                5 => Event::Death { node },
+                6 if has_quota => Event::Reset { node, rule, client },
+                7 | 8 if has_quota => {
+                    Event::Grant { node, rule, client, amount: random.u64(1..20) }
+                }
+                9..12 if has_only_days => Event::Midnight,
+                _ => Event::Save,
+            };
+            events.push((random.u64(..TRAFFIC), event));
+        }
+        events.push((random.u64(..TRAFFIC), Event::Save));
         events.sort_by_key(|&(at, _)| at);
         Round { outages, events }
     }

@@ -273,7 +273,7 @@ impl Lease {
         let share = if self.shards.are_scarce() { LASTS_WHEN_SCARCE } else { LASTS };
         let lasts = (share * life as f64).max(self.round_trip() as f64);
         let demand = self.demand.rate(life, now) * lasts + backlog;
-        let refills = life * TICKS_PER_NANO / params.span;
+        let refills = life * TICKS_PER_NANO / params.interval;
         let most = refills.min(params.burst / u64::from(self.shards()));
         match ((demand / (unit as f64)).round() as u64).min(most / unit) {
             0 | 1 => None,

@@ -35,7 +35,7 @@ impl XRateLimit {
         // Such a window ends on a whole second. The time until then may have been measured by a store, a
         // moment before `now`.
         let ends_on_a_second =
-            tier.params.kind == Kind::Fixed && tier.params.span.is_multiple_of(SECOND);
+            tier.params.kind == Kind::Fixed && tier.params.period.is_multiple_of(SECOND);
         let slack = if ends_on_a_second { SECOND / 2 } else { 0 };
         Self {
             limit: tier.quota.map_or(0, |quota| quota.count()).max(tier.params.burst),

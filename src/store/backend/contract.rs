@@ -91,6 +91,12 @@ pub trait Backend: Send + Sync + 'static {
         async { Ok(None) }
     }
 
+    /// How often the back end has replaced a broken connection without returning an error. The database may have
+    /// lost data each time, so the store then checks it against what the node knows.
+    fn reconnections(&self) -> u64 {
+        0
+    }
+
     /// Looks at the next thousand or so keys, removes those whose TTL has passed, and returns how many it
     /// removed. Repeated calls must come to every key.
     ///
@@ -145,15 +151,22 @@ pub enum BackendError {
     /// ours. Nothing was written.
     #[error("the database refused the call")]
     Refused(#[source] Cause),
-    /// A write was sent and may have been made. The store does not repeat it, so that no request is
-    /// charged twice. Use this whenever the outcome of a write is not certain.
+    /// Somebody else keeps these keys locked. Nothing was written. The store goes on with the other keys, and tries
+    /// these again at once, so return this only after a short wait for the locks.
+    #[error("some keys are locked")]
+    Locked(Vec<String>, #[source] Cause),
+    /// A write was sent and may have been made. The store does not repeat a request's charge, so that none is
+    /// counted twice. Use this whenever the outcome of a write is not certain.
     #[error("a write may or may not have been made")]
     InDoubt(#[source] Cause),
 }
 
 impl BackendError {
     pub(crate) fn cause(&self) -> &Cause {
-        let (Self::Unreachable(cause) | Self::Refused(cause) | Self::InDoubt(cause)) = self;
+        let (Self::Unreachable(cause)
+        | Self::Refused(cause)
+        | Self::Locked(_, cause)
+        | Self::InDoubt(cause)) = self;
         cause
     }
 }

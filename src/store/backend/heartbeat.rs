@@ -12,8 +12,8 @@ use super::{
 use crate::clock::MILLISECOND;
 
 const GROUPS: usize = 16;
-/// A node counts as alive for this long after its heartbeat.
-const NODE_TTL: Duration = Duration::from_millis(3_500);
+/// A node counts as alive for this long after its heartbeat, which it sends only while it has traffic.
+const NODE_TTL: Duration = Duration::from_secs(30);
 /// Requests wait behind a heartbeat, so one that keeps conflicting is skipped.
 const TRIES: usize = 3;
 

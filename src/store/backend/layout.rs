@@ -12,14 +12,14 @@ use crate::{
     clock::{ManualClock, nanos},
     store::{
         answer::StoreError,
-        charge::Charge,
-        namespace::{Name, Namespace},
+        charge::{Charge, Receipt},
+        namespace::{Name, Namespace, letter},
     },
 };
 
 /// The first byte of a value.
 const FORMAT: u8 = 1;
-pub(super) const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
+const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 /// Real time says nothing of when a key on a manual clock is idle, so it is kept this much longer.
 const MANUAL_CLOCK_SPARE: Duration = Duration::from_secs(3_600);
 
@@ -37,11 +37,11 @@ impl Layout {
     /// `prefix:rule:v1<algorithm><key form>:client`, and `*shard` for a rule with `shards`.
     pub(super) fn key(&self, charge: &Charge) -> String {
         let mut client = Name::new();
-        Namespace::write_client(&mut client, &charge.key);
-        if let Some(shard) = charge.shard {
+        Namespace::write_client(&mut client, charge.key());
+        if let Some(shard) = charge.shard() {
             _ = write!(client, "*{shard}");
         }
-        [&self.prefix, charge.namespace.suffix(), ":", &String::from_utf8_lossy(&client)].concat()
+        [&self.prefix, charge.namespace().suffix(), ":", &String::from_utf8_lossy(&client)].concat()
     }
 
     /// What all of one rule's keys start with.
@@ -49,8 +49,19 @@ impl Layout {
         [&self.prefix, namespace.suffix(), ":"].concat()
     }
 
-    pub(super) fn marker_key(&self) -> String {
-        format!("{}:v1marker", self.prefix)
+    /// The key of `charge` under another algorithm.
+    pub(super) fn key_under(&self, charge: &Charge, kind: Kind) -> String {
+        // The algorithm's letter comes before the four bytes of the key form.
+        let (mut key, at) =
+            (self.key(charge), self.prefix.len() + charge.namespace().suffix().len() - 5);
+        key.replace_range(at..=at, char::from(letter(kind)).encode_utf8(&mut [0]));
+        key
+    }
+
+    /// `prefix:v1receipt:sender:client`, which holds the number of that sender's last settlement on the key.
+    pub(super) fn receipt_key(&self, charge: &Charge, receipt: Receipt) -> String {
+        let client = &self.key(charge)[self.prefix.len() + charge.namespace().suffix().len()..];
+        format!("{}:v1receipt:{:016x}{client}", self.prefix, receipt.sender)
     }
 
     pub(super) fn nodes_key(&self, group: usize) -> String {
@@ -96,7 +107,7 @@ impl Stored {
     pub(super) fn name_if_blocked(&mut self, charge: &Charge, blocked: bool) {
         if !blocked {
             self.text.clear();
-        } else if let Some(text) = charge.key.text().filter(|_| charge.reveal_key) {
+        } else if let Some(text) = charge.key().text().filter(|_| charge.reveals_key()) {
             self.text = text[..text.len().min(u8::MAX.into())].into();
         }
     }

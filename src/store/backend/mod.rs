@@ -9,10 +9,18 @@ mod contract;
 mod heartbeat;
 mod layout;
 mod listing;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod purge;
+#[cfg(feature = "sqlite")]
+mod sqlite;
 mod store;
 mod transport;
 
+#[cfg(feature = "postgres")]
+pub use self::postgres::*;
+#[cfg(feature = "sqlite")]
+pub use self::sqlite::*;
 pub use self::{
     contract::{Backend, BackendError, Change, Record, Records},
     store::{BackendStore, BackendStoreBuilder},

@@ -10,12 +10,12 @@ use crate::{
         blocked::{BlockQuery, Listing},
         charge::{Charge, Charging},
         interface::Store,
-        queue::{Home, Options, Queue, Task},
+        queue::{Options, Queue, RuntimeBinding, Task},
         status::StoreStatus,
     },
 };
 
-/// The most charges in one read and write.
+/// The most charges in one read and write. Each may name five keys.
 const BATCH_SIZE: usize = 1_000;
 const MAX_PREFIX: usize = 64;
 
@@ -136,11 +136,17 @@ impl<B: Backend> BackendStoreBuilder<B> {
 
     fn start(self) -> BackendStore<B> {
         let Self { backend, layout, deadline, max_queue } = self;
-        let (server, backend, home) = (backend.location(), Arc::new(backend), Home::new());
+        let (server, backend, binding) =
+            (backend.location(), Arc::new(backend), RuntimeBinding::new());
         let status = StoreStatus::new(format!("{server}, prefix {:?}", layout.prefix));
         let purger = Arc::new(Purger::default());
-        let driver =
-            Driver { backend: backend.clone(), layout: layout.clone(), purger: purger.clone() };
+        let driver = Driver {
+            backend: backend.clone(),
+            layout: layout.clone(),
+            purger: purger.clone(),
+            status: status.clone(),
+            reconnections: backend.reconnections().into(),
+        };
         let options = Options {
             product: B::PRODUCT,
             server: server.into(),
@@ -150,9 +156,9 @@ impl<B: Backend> BackendStoreBuilder<B> {
             // Two batches of one node would conflict with each other, and could swap a key's charges.
             max_batches: 1,
         };
-        let queue = Queue::new(driver, options, status.clone(), home.clone());
+        let queue = Queue::new(driver, options, status.clone(), binding.clone());
         let purged = backend.clone();
-        let _purge = home.spawn(move || purger.clone().run(purged.clone()));
+        let _purge = binding.spawn(move || purger.clone().run(purged.clone()));
         BackendStore(Arc::new(Parts { backend, layout, queue, status, _purge }))
     }
 }

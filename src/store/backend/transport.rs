@@ -1,31 +1,51 @@
 //! Carries the queue's calls to a back end.
+//!
+//! Jobs on a key that somebody else keeps locked are set aside, and tried beside the queue's batches until the lock
+//! is gone. So one client's row holds up no other client.
 
-use std::sync::Arc;
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
 
 use super::{
     batch::Batch,
-    contract::{Backend, BackendError, Change, Record, Records},
+    contract::{Backend, BackendError},
     heartbeat,
-    layout::{FOREVER, Layout},
+    layout::Layout,
     purge::Purger,
 };
-use crate::store::queue::{Fault, Job, Transport};
+use crate::store::{
+    queue::{Fault, Job, Transport},
+    status::StoreStatus,
+};
+
+/// The most jobs that are set aside. Any more fail.
+const MAX_ASIDE: usize = 1_000;
 
 pub(super) struct Driver<B> {
     pub backend: Arc<B>,
     pub layout: Layout,
     pub purger: Arc<Purger>,
+    pub status: StoreStatus,
+    /// The back end's count of reconnections, as the status has been told of it.
+    pub reconnections: AtomicU64,
 }
 
-/// The marker that the queue has been told of, until a batch finds another. A back end reconnects without
-/// saying so, and so every batch checks the marker.
-type KnownMarker = Mutex<Option<u64>>;
-
-fn marker_in(record: &Record) -> Option<u64> {
-    str::from_utf8(&record.value).ok()?.parse().ok()
+/// The keys that are locked, and the jobs that wait for them.
+#[derive(Default)]
+pub(super) struct Aside {
+    locked: Mutex<(HashSet<String>, Vec<Job>)>,
+    more: Notify,
 }
 
 impl<B: Backend> Driver<B> {
@@ -33,57 +53,34 @@ impl<B: Backend> Driver<B> {
     fn outcome<T>(&self, result: Result<T, BackendError>) -> Result<T, Fault> {
         self.purger.set_healthy(result.is_ok());
         result.map_err(|error| match error {
-            BackendError::Unreachable(cause) => Fault::Connect(cause.to_string()),
             BackendError::Refused(cause) => Fault::Reply(cause.to_string()),
             BackendError::InDoubt(cause) => Fault::Dropped(cause.to_string()),
+            other => Fault::Connect(other.cause().to_string()),
         })
     }
 
-    /// Reads `keys` and then the marker. The change is one that checks the marker again at the write; it is
-    /// `None` if the marker is not the known one.
-    async fn read_with_marker(
-        &self,
-        keys: &mut Vec<String>,
-        known: Option<u64>,
-    ) -> Result<(Records, Option<Change>), BackendError> {
-        keys.push(self.layout.marker_key());
-        let mut records = self.backend.read(keys).await?;
+    fn note_reconnections(&self) {
+        let reconnections = self.backend.reconnections();
+        if self.reconnections.swap(reconnections, Relaxed) != reconnections {
+            self.status.record_interruption();
+        }
+    }
+
+    /// Tries a batch without locks and, after a conflict, with them. Returns whether its jobs are finished.
+    async fn try_batch(&self, jobs: &mut [Job]) -> Result<bool, BackendError> {
+        let (mut batch, keys) = Batch::new(jobs, &self.layout);
+        let records = self.backend.read(&keys).await?;
         if records.found.len() != keys.len() {
             return Err(BackendError::Refused("a read did not answer for each key".into()));
         }
-        let marker = records.found.pop().flatten().filter(|found| marker_in(found) == known);
-        let unchanged = keys.pop().zip(marker).map(|(key, marker)| Change {
-            key,
-            expected: Some(marker.version),
-            value: None,
-            ttl: FOREVER,
-        });
-        Ok((records, unchanged))
-    }
-
-    /// Tries a batch without locks and, after a conflict, with them. It returns whether the queue can have
-    /// the jobs back: finished, or unfinished because the marker has changed.
-    async fn try_batch(&self, known: &KnownMarker, jobs: &mut [Job]) -> Result<bool, BackendError> {
-        let (mut batch, mut keys) = Batch::new(jobs, &self.layout);
-        let marker = *known.lock();
-        let (records, Some(marker)) = self.read_with_marker(&mut keys, marker).await? else {
-            *known.lock() = None;
-            return Ok(true);
-        };
-        let decide = |batch: &mut Batch<'_>, records| {
-            let mut changes = batch.decide(&keys, records);
-            if !changes.is_empty() {
-                changes.push(marker.clone());
-            }
-            changes
-        };
-        let changes = decide(&mut batch, records);
+        let changes = batch.decide(&keys, records);
         let mut written =
             if changes.is_empty() { Ok(true) } else { self.backend.write(&changes).await };
         if matches!(written, Ok(false)) {
             batch.did_not_run();
-            written = self.backend.update(&keys, |records| decide(&mut batch, records)).await;
+            written = self.backend.update(&keys, |records| batch.decide(&keys, records)).await;
         }
+        self.note_reconnections();
         match written {
             Ok(true) => self.purger.count_new_keys(batch.finish()),
             Err(BackendError::InDoubt(_)) => {}
@@ -92,33 +89,76 @@ impl<B: Backend> Driver<B> {
         written
     }
 
-    async fn settle_marker(&self, proposed: u64) -> Result<u64, BackendError> {
-        let keys = [self.layout.marker_key()];
+    /// Moves the jobs on locked keys from `jobs` to those that wait.
+    fn set_aside(&self, aside: &Aside, jobs: &mut Vec<Job>) -> usize {
+        let (mut guard, before) = (aside.locked.lock(), jobs.len());
+        let (locked, waiting) = &mut *guard;
+        if !locked.is_empty() {
+            let is_locked = |job: &mut Job| {
+                job.charges().iter().any(|it| locked.contains(&self.layout.key(it)))
+            };
+            waiting.extend(jobs.extract_if(.., is_locked));
+            aside.more.notify_one();
+        }
+        let too_many = waiting.split_off(waiting.len().min(MAX_ASIDE));
+        drop(guard);
+        drop(too_many);
+        before - jobs.len()
+    }
+
+    /// Runs the jobs that are set aside until none is left.
+    async fn run_aside(&self, aside: &Aside) -> Result<(), BackendError> {
         loop {
-            if let Some(record) = self.backend.read(&keys).await?.found.pop().flatten() {
-                let problem = || format!("the key {} holds a value that is not ours", keys[0]);
-                return marker_in(&record).ok_or_else(|| BackendError::Refused(problem().into()));
-            }
-            let value = Some(proposed.to_string().into());
-            let change = Change { key: keys[0].clone(), expected: None, value, ttl: FOREVER };
-            if self.backend.write(&[change]).await? {
-                return Ok(proposed);
+            let mut jobs = {
+                let (locked, waiting) = &mut *aside.locked.lock();
+                if waiting.is_empty() {
+                    locked.clear();
+                    return Ok(());
+                }
+                std::mem::take(waiting)
+            };
+            jobs.retain(|job| !job.is_abandoned());
+            match jobs.is_empty() || self.try_batch(&mut jobs).await.or_else(unless_locked)? {
+                true => {}
+                false => drop(aside.locked.lock().1.splice(..0, jobs)),
             }
         }
     }
 }
 
-impl<B: Backend> Transport for Driver<B> {
-    type Connection = KnownMarker;
+/// A batch that met a lock has only to be tried again.
+fn unless_locked(error: BackendError) -> Result<bool, BackendError> {
+    if let BackendError::Locked(..) = error { Ok(false) } else { Err(error) }
+}
 
-    async fn connect(&self) -> Result<KnownMarker, Fault> {
-        Ok(KnownMarker::default())
+impl<B: Backend> Transport for Driver<B> {
+    type Connection = Aside;
+
+    async fn connect(&self) -> Result<Aside, Fault> {
+        Ok(Aside::default())
     }
 
-    async fn run(&self, known: &KnownMarker, jobs: &mut Vec<Job>) -> Result<(), Fault> {
+    async fn closed(&self, aside: &Aside) -> Fault {
+        loop {
+            aside.more.notified().await;
+            if let Err(fault) = self.outcome(self.run_aside(aside).await) {
+                return fault;
+            }
+        }
+    }
+
+    async fn run(&self, aside: &Aside, jobs: &mut Vec<Job>) -> Result<(), Fault> {
+        self.set_aside(aside, jobs);
         while !jobs.is_empty() {
             let start = Instant::now();
-            if self.outcome(self.try_batch(known, jobs).await)? {
+            let tried = self.try_batch(jobs).await;
+            if let Err(BackendError::Locked(keys, _)) = &tried {
+                aside.locked.lock().0.extend(keys.iter().cloned());
+                if self.set_aside(aside, jobs) > 0 {
+                    continue;
+                }
+            }
+            if self.outcome(tried)? {
                 break;
             }
             // Only a back end without locks gets here often. Nodes that retry in step would collide again.
@@ -128,22 +168,13 @@ impl<B: Backend> Transport for Driver<B> {
         Ok(())
     }
 
-    async fn marker(
-        &self,
-        known: &KnownMarker,
-        _: &str,
-        proposed: u64,
-    ) -> Result<Option<u64>, Fault> {
-        // The queue's periodic check would put a lost marker back as it was, and so hide the loss.
-        if *known.lock() == Some(proposed) {
-            return Ok(Some(proposed));
-        }
-        let marker = self.outcome(self.settle_marker(proposed).await)?;
-        *known.lock() = Some(marker);
-        Ok(Some(marker))
+    async fn probe(&self, _: &Aside) -> Result<(), Fault> {
+        self.outcome(
+            self.backend.read(&[self.layout.nodes_key(0)]).await.map(|_| self.note_reconnections()),
+        )
     }
 
-    async fn heartbeat(&self, _: &KnownMarker, node: &str) -> Result<Option<u32>, Fault> {
+    async fn heartbeat(&self, _: &Aside, node: &str) -> Result<Option<u32>, Fault> {
         self.outcome(heartbeat::beat(&*self.backend, &self.layout, node).await).map(Some)
     }
 }

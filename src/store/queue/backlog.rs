@@ -93,7 +93,7 @@ impl Backlog {
 
     /// A job's client is its address if it has one, since a client can make up any number of other keys.
     fn client(&self, job: &Job) -> u64 {
-        let keys = job.charges().iter().map(|charge| &charge.key);
+        let keys = job.charges().iter().map(|charge| charge.key());
         self.hasher.hash_one(keys.min_by_key(|key| (!key.is_address(), **key == Key::GLOBAL)))
     }
 
@@ -149,7 +149,7 @@ impl Backlog {
         let Some(check) = self.checks.pop() else { return self.settlements.pop() };
         // A check must see the refunds and releases that came before it.
         for charge in check.charges() {
-            if let Some(flow) = self.settlements.flow(self.hasher.hash_one(Some(&charge.key))) {
+            if let Some(flow) = self.settlements.flow(self.hasher.hash_one(Some(charge.key()))) {
                 self.next.extend(std::iter::from_fn(|| flow.pop()));
             }
         }

@@ -11,9 +11,8 @@ use futures_util::future::BoxFuture;
 use tokio::{runtime::Handle, task::coop::unconstrained, time::sleep};
 
 use super::{
-    home::{Home, Task},
     job::{Caller, Job},
-    marker::Marker,
+    runtime::{RuntimeBinding, Task},
     shared::Shared,
     stopwatch::SLICES,
     transport::{Options, Transport},
@@ -31,55 +30,45 @@ const MAX_TOGETHER: usize = 4_096;
 /// The queue to one server. Its worker ends when this is dropped.
 pub(crate) struct Queue {
     shared: Arc<Shared>,
-    home: Arc<Home>,
+    binding: Arc<RuntimeBinding>,
     _worker: Arc<Task>,
 }
 
 impl Queue {
-    /// A queue to the one server that holds all of a store's data.
     pub(crate) fn new(
         transport: impl Transport,
         options: Options,
         status: StoreStatus,
-        home: Arc<Home>,
+        binding: Arc<RuntimeBinding>,
     ) -> Self {
-        Self::with_marker(transport, options, status, home, Some(Marker::new(String::new()).into()))
-    }
-
-    /// A queue to a server that holds the partitions of `marker`.
-    pub(crate) fn with_marker(
-        transport: impl Transport,
-        options: Options,
-        status: StoreStatus,
-        home: Arc<Home>,
-        marker: Option<Arc<Marker>>,
-    ) -> Self {
-        let shared = Arc::new(Shared::new(options, status, marker));
+        let shared = Arc::new(Shared::new(options, status));
         let parts = (Arc::new(transport), shared.clone());
         // The worker yields by itself. Tokio's budget could stop a call half way, and let the next overtake it.
         let _worker =
-            home.spawn(move || unconstrained(batch_worker(parts.0.clone(), parts.1.clone())));
-        Self { shared, home, _worker }
+            binding.spawn(move || unconstrained(batch_worker(parts.0.clone(), parts.1.clone())));
+        Self { shared, binding, _worker }
     }
 
     pub(crate) fn charge(&self, charges: Vec<Charge>) -> Charging {
         let error = if !(1..=MAX_TOGETHER).contains(&charges.len()) {
             StoreError::QueueFull
-        } else if !self.start() || self.is_down() {
+        } else if !self.start() || self.is_down() || !Charge::accept(&charges) {
             StoreError::Unavailable
         } else {
             let caller = Caller::new(charges.len());
             self.shared.push(Job::new(charges, Some(caller.clone())));
-            let (home, deadline) = (self.home.clone(), self.shared.options.deadline);
-            return Charging::Pending(Box::pin(Waiting { caller, home, deadline, timer: None }));
+            let (binding, deadline) = (self.binding.clone(), self.shared.options.deadline);
+            return Charging::Pending(Box::pin(Waiting { caller, binding, deadline, timer: None }));
         };
         Charging::Ready(vec![Err(error); charges.len()])
     }
 
     pub(crate) fn settle(&self, charge: Charge) {
-        if self.home.start() {
-            self.shared.push(Job::new(vec![charge], None));
-        }
+        let mut job = match vec![charge] {
+            charges if Charge::accept(&charges) => Job::new(charges, None),
+            _ => return,
+        };
+        if self.binding.start() { self.shared.push(job) } else { job.fail(StoreError::Unavailable) }
     }
 
     /// Whether the server's breaker is open.
@@ -92,7 +81,7 @@ impl Queue {
     #[inline]
     pub(crate) fn start(&self) -> bool {
         static LOGGED: Once = Once::new();
-        let started = self.home.start();
+        let started = self.binding.start();
         if !started {
             LOGGED.call_once(|| {
                 tracing::error!(
@@ -120,10 +109,6 @@ impl Queue {
         self.shared.may_retry(job)
     }
 
-    pub(crate) fn set_marker(&self, marker: Option<Arc<Marker>>) {
-        self.shared.marker.store(marker);
-    }
-
     /// Notes that another server has taken this one's place.
     pub(crate) fn retire(&self) {
         self.shared.health.retire();
@@ -133,7 +118,7 @@ impl Queue {
 /// A caller's wait. The worker times it out, which spares each request a timer.
 struct Waiting {
     caller: Arc<Caller>,
-    home: Arc<Home>,
+    binding: Arc<RuntimeBinding>,
     deadline: Duration,
     /// Only for a caller on another runtime than the worker's, since nobody may be driving that one.
     timer: Option<BoxFuture<'static, ()>>,
@@ -144,7 +129,7 @@ impl Future for Waiting {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Answers> {
         let answers = self.caller.poll(cx);
-        if answers.is_ready() || self.home.is_here() || Handle::try_current().is_err() {
+        if answers.is_ready() || self.binding.is_here() || Handle::try_current().is_err() {
             return answers;
         }
         let slice = self.deadline / SLICES;
@@ -157,7 +142,7 @@ impl Future for Waiting {
             })
         });
         std::task::ready!(timer.as_mut().poll(cx));
-        self.home.leave_if_idle();
+        self.binding.leave_if_idle();
         self.caller.time_out();
         self.caller.poll(cx)
     }

@@ -190,7 +190,7 @@ impl Health {
                 "checks were turned away again and again, so they get their on_store_error policy"
             }
             Cause::DataLost => {
-                "it has lost its data, so this node restores the counts that it knows"
+                "it has lost its data or some of it, so this node sends it the counts that it knows"
             }
         };
         tracing::warn!(server = &*self.server, "{}: {problem}", self.product);

@@ -12,12 +12,12 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::store::{
-    answer::{Answers, StoreError},
+    answer::{Answers, Replies, StoreError},
     charge::Charge,
 };
 
-/// Charges that are decided together. A job that is dropped unfinished fails, so no caller or tracker is
-/// left waiting. That runs the trackers' callbacks, so do not drop one while you hold a lock.
+/// Accepted charges that are decided together. A job that is dropped unfinished fails, so that a worker which is
+/// cancelled still tells its outcome. That runs the senders' code, so do not drop one while you hold a lock.
 #[derive(Debug)]
 pub(crate) struct Job {
     /// Empty once the job is finished.
@@ -29,8 +29,8 @@ pub(crate) struct Job {
     pub(super) met_foreign_value: bool,
     /// When the worker received it, by the worker's stopwatch.
     pub(super) queued_at: Duration,
-    /// How often the store had lost its data when this job was sent.
-    pub(super) losses: u64,
+    /// Whether it was a merge that found something missing.
+    pub(super) found_loss: bool,
     /// How often a server has turned it away without running it.
     pub retries: u8,
     /// Whether another server has sent it to this one for a single call.
@@ -46,7 +46,7 @@ impl Job {
             may_have_run: false,
             met_foreign_value: false,
             queued_at: Duration::ZERO,
-            losses: 0,
+            found_loss: false,
             retries: 0,
             redirected: false,
         }
@@ -66,27 +66,27 @@ impl Job {
     }
 
     /// Set this before the job is written to the server, and clear it if the server says that it did not
-    /// run. While it is set, an unfinished job ends as [`StoreError::ReplyLost`] and is never sent again.
+    /// run. While it is set, an unfinished job ends as [`StoreError::ReplyLost`] .
     pub(crate) fn set_may_have_run(&mut self, may_have_run: bool) {
         self.may_have_run = may_have_run;
     }
 
-    /// Gives one answer for each charge to the trackers, and to the caller if it still waits.
-    pub(crate) fn finish(&mut self, mut answers: Answers) {
-        for answer in &mut answers {
-            match answer {
-                Ok(answer) => answer.losses = self.losses,
+    /// Gives one reply for each charge to its sender, and to the caller if it still waits.
+    pub(crate) fn finish(&mut self, replies: Replies) {
+        for reply in &replies {
+            match reply {
+                Ok(reply) => self.found_loss |= reply.result.proves_loss,
                 Err(error) => self.met_foreign_value |= *error == StoreError::ForeignValue,
             }
         }
-        Charge::record(&std::mem::take(&mut self.charges), &answers);
+        let answers = Charge::end(&std::mem::take(&mut self.charges), replies);
         if let Some(caller) = self.caller.take() {
             caller.answer(answers);
         }
     }
 
     pub(crate) fn fail(&mut self, error: StoreError) {
-        self.finish(vec![Err(error); self.charges.len()]);
+        self.finish(self.charges.iter().map(|_| Err(error)).collect());
     }
 }
 

@@ -2,16 +2,16 @@
 //!
 //! A [`Queue`] turns charges into a [`Job`] and hands it to its worker task. The worker keeps jobs in a
 //! backlog that is fair between clients, gives them to a [`Transport`] in batches, times out their callers,
-//! opens and closes the server's breaker, and notices a server that has lost its data. All time here is
+//! opens and closes the server's breaker, and reports each interruption. All time here is
 //! Tokio's, so tests can pause it.
 
 mod backlog;
 mod fault;
 mod handle;
 mod health;
-mod home;
 mod job;
-mod marker;
+mod runtime;
+
 mod session;
 mod shared;
 mod stopwatch;
@@ -23,12 +23,10 @@ mod waker;
 mod window;
 mod worker;
 
-#[cfg(feature = "redis")]
-pub(crate) use self::marker::Marker;
 pub(crate) use self::{
     fault::Fault,
     handle::Queue,
-    home::{Home, Task},
     job::Job,
+    runtime::{RuntimeBinding, Task},
     transport::{Options, Transport},
 };

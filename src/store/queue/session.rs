@@ -17,7 +17,6 @@ use super::{
     fault::Fault,
     health::Cause,
     job::Job,
-    marker::Marker,
     shared::Shared,
     stopwatch::SLICES,
     transport::Transport,
@@ -28,7 +27,7 @@ use super::{
 
 /// The least time for which a silent server's answers are waited for.
 const GIVE_UP: Duration = Duration::from_secs(5);
-/// The time between heartbeats, and between two checks of the marker while there is traffic.
+/// The least time between two heartbeats.
 const BEAT: Duration = Duration::from_secs(1);
 /// While two batches keep the server busy, a small one waits this long for more jobs.
 const GATHER: Duration = Duration::from_millis(1);
@@ -44,8 +43,7 @@ struct Call<'a> {
 
 enum Reply {
     Batch(Vec<Job>),
-    /// What the server has stored as this marker, and whether it was asked as a probe.
-    Marker(Option<(Arc<Marker>, u64)>, bool),
+    Probe,
     Nodes(Option<u32>),
 }
 
@@ -58,20 +56,22 @@ pub(super) struct Session<'a, T: Transport> {
     calls: VecDeque<Call<'a>>,
     under_way: usize,
     window: Window,
-    /// Jobs that the server turned away unrun. They go first once the marker has been checked.
+    /// Jobs that the server turned away unrun. They go first after a probe.
     turned_away: Vec<Job>,
-    /// Whether the server may have restarted. No batch is sent until a probe has checked the marker.
     needs_probe: bool,
-    /// Whether batches may follow the probe at once, since there is no earlier marker to compare with.
+    /// Whether batches may follow the probe at once, as they do on a new connection.
     is_cold: bool,
+    /// Whether the server has answered since the last interruption was reported.
+    is_trusted: bool,
     has_answered: bool,
     /// The server's refusal. The session ends once the calls under way have.
     refusal: Option<Fault>,
     last_answer: Duration,
     last_batch: Duration,
-    /// When the marker is next checked, and whether a batch has been decided since that time came.
-    marker_at: Duration,
-    is_marker_due: bool,
+    /// Heartbeats ride on traffic. This says that there has been some since the last one.
+    has_traffic: bool,
+    /// How often the count of nodes had been asked for at the last heartbeat.
+    node_count_asks: u64,
     heartbeat_at: Duration,
     /// The heartbeats since the last interruption.
     heartbeats: u32,
@@ -82,7 +82,6 @@ impl<'a, T: Transport> Session<'a, T> {
         transport: &'a T,
         connection: &'a T::Connection,
         waitlist: &'a mut Waitlist,
-        is_first: bool,
     ) -> Self {
         let (shared, now) = (waitlist.shared.clone(), waitlist.now());
         let options = &shared.options;
@@ -96,13 +95,14 @@ impl<'a, T: Transport> Session<'a, T> {
             window: Window::new(2 * options.batch_size, most, options.deadline),
             turned_away: Vec::new(),
             needs_probe: true,
-            is_cold: is_first && !shared.marker.load().as_ref().is_some_and(|m| m.is_known()),
+            is_cold: true,
+            is_trusted: false,
             has_answered: false,
             refusal: None,
             last_answer: now,
             last_batch: now,
-            marker_at: now,
-            is_marker_due: false,
+            has_traffic: false,
+            node_count_asks: 0,
             heartbeat_at: now,
             heartbeats: 0,
             shared,
@@ -122,6 +122,7 @@ impl<'a, T: Transport> Session<'a, T> {
             let reply = (&mut call.future).now_or_never().unwrap_or(Err(fault.clone()));
             let _ = self.on_reply(&call, reply);
         }
+        self.interrupt();
         self.waitlist.backlog.put_back(std::mem::take(&mut self.turned_away));
         match fault {
             _ if self.refusal.is_some() => None,
@@ -191,7 +192,15 @@ impl<'a, T: Transport> Session<'a, T> {
     fn open_breaker(&mut self, fault: &Fault) {
         self.waitlist.open_breaker(fault);
         self.turned_away.clear();
+        self.interrupt();
+    }
+
+    /// Notes that the server may have restarted, or been replaced.
+    fn interrupt(&mut self) {
         (self.needs_probe, self.is_cold) = (true, false);
+        if std::mem::take(&mut self.is_trusted) && T::HOLDS_DATA {
+            self.shared.status.record_interruption();
+        }
     }
 
     fn may_send(&self) -> bool {
@@ -213,7 +222,9 @@ impl<'a, T: Transport> Session<'a, T> {
     }
 
     fn wants_heartbeat(&self) -> bool {
-        self.shared.status.is_node_count_wanted() && self.shared.marker.load().is_some()
+        let status = &self.shared.status;
+        status.is_node_count_wanted()
+            && (self.has_traffic || status.node_count_asks() != self.node_count_asks)
     }
 
     /// When `next_call` will have a call, unless a job or an answer comes first.
@@ -229,14 +240,13 @@ impl<'a, T: Transport> Session<'a, T> {
         let (transport, connection, now) = (self.transport, self.connection, self.waitlist.now());
         let mut charges = 0;
         let future = if self.needs_probe && self.calls.is_empty() && self.refusal.is_none() {
-            self.check_marker(true)
+            async move { transport.probe(connection).await.map(|()| Reply::Probe) }.boxed()
         } else if !self.may_send() {
             return None;
-        } else if self.is_marker_due {
-            self.check_marker(false)
         } else if now >= self.heartbeat_at && self.wants_heartbeat() {
-            self.heartbeat_at = now + BEAT;
             let status = self.shared.status.clone();
+            (self.heartbeat_at, self.has_traffic, self.node_count_asks) =
+                (now + BEAT, false, status.node_count_asks());
             async move { transport.heartbeat(connection, status.node()).await.map(Reply::Nodes) }
                 .boxed()
         } else if now >= self.batch_at() {
@@ -245,7 +255,7 @@ impl<'a, T: Transport> Session<'a, T> {
             if jobs.is_empty() {
                 return None;
             }
-            self.last_batch = now;
+            (self.last_batch, self.has_traffic) = (now, true);
             async move { transport.run(connection, &mut jobs).await.map(|()| Reply::Batch(jobs)) }
                 .boxed()
         } else {
@@ -255,27 +265,16 @@ impl<'a, T: Transport> Session<'a, T> {
         Some(Call { future, sent: now, charges, under_way: self.under_way })
     }
 
-    fn check_marker(&mut self, is_probe: bool) -> BoxFuture<'a, Result<Reply, Fault>> {
-        (self.marker_at, self.is_marker_due) = (self.waitlist.now() + BEAT, false);
-        let (transport, connection) = (self.transport, self.connection);
-        let marker = self.shared.marker.load_full();
-        Box::pin(async move {
-            let Some(marker) = marker else { return Ok(Reply::Marker(None, is_probe)) };
-            let stored =
-                transport.marker(connection, &marker.name, marker.propose(is_probe)).await?;
-            Ok(Reply::Marker(stored.map(|stored| (marker, stored)), is_probe))
-        })
-    }
-
     /// `Err` ends the session at once.
     fn on_reply(&mut self, call: &Call<'_>, reply: Result<Reply, Fault>) -> Result<(), Fault> {
         let under_way = call.under_way.max(self.under_way);
         self.under_way -= call.charges;
         self.last_answer = self.waitlist.now();
         self.has_answered |= reply.is_ok();
+        self.is_trusted |= reply.is_ok();
         match reply {
             Ok(Reply::Batch(jobs)) => self.on_batch(jobs, call.sent, under_way),
-            Ok(Reply::Marker(stored, is_probe)) => self.on_marker(stored, is_probe, call.sent),
+            Ok(Reply::Probe) => self.on_probe(call.sent),
             Ok(Reply::Nodes(None)) => {}
             Ok(Reply::Nodes(Some(nodes))) => {
                 // On a server that has just come back, the other nodes may not have beaten yet.
@@ -308,37 +307,27 @@ impl<'a, T: Transport> Session<'a, T> {
         self.window.record(sent, now, under_way);
         let foreign = jobs.iter().filter(|job| job.met_foreign_value).count();
         health.warn(Cause::ForeignValue, foreign);
+        health.warn(Cause::DataLost, jobs.iter().any(|job| job.found_loss).into());
         let count = jobs.len();
         jobs.retain(|job| !job.is_finished());
         if jobs.is_empty() && foreign < count {
             health.decided_batch();
-            self.is_marker_due = now >= self.marker_at;
         }
         if health.is_down() {
             jobs.iter_mut().for_each(|job| job.set_may_have_run(false));
         } else if !jobs.is_empty() {
             jobs.retain_mut(|job| self.shared.may_retry(job));
             self.turned_away.append(&mut jobs);
-            (self.needs_probe, self.is_cold) = (true, false);
+            self.interrupt();
         } else if self.window.is_too_slow(under_way) {
             self.open_breaker(&Fault::Timeout(self.shared.options.deadline));
         }
     }
 
-    fn on_marker(&mut self, stored: Option<(Arc<Marker>, u64)>, is_probe: bool, sent: Duration) {
+    fn on_probe(&mut self, sent: Duration) {
         let Shared { health, status, options, .. } = &*self.shared;
-        if let Some((marker, stored)) = stored
-            && marker.shows_loss(stored, is_probe)
-        {
-            // These were queued before the limiters could restore what they know.
-            self.turned_away.clear();
-            self.waitlist.clear();
-            health.warn(Cause::DataLost, 1);
-            let partitions = marker.partitions.lock().clone();
-            status.record_loss(partitions);
-        }
         let latency = self.waitlist.now() - sent;
-        if is_probe && (latency <= options.deadline || !health.is_down()) {
+        if latency <= options.deadline || !health.is_down() {
             (self.needs_probe, self.heartbeats) = (false, 0);
             self.waitlist.backlog.put_back(std::mem::take(&mut self.turned_away));
             self.window.reset(latency);

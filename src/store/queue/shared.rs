@@ -1,14 +1,12 @@
 //! What a queue's callers share with its worker.
 
-use std::{sync::Arc, task::Waker};
+use std::task::Waker;
 
-use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 
 use super::{
     health::{Cause, Health},
     job::Job,
-    marker::Marker,
     transport::Options,
 };
 use crate::store::{answer::StoreError, status::StoreStatus};
@@ -20,16 +18,14 @@ pub(super) struct Shared {
     pub options: Options,
     pub status: StoreStatus,
     pub health: Health,
-    /// `None` for a server that holds none of our data, which then gets no heartbeat either.
-    pub marker: ArcSwapOption<Marker>,
     /// Jobs that the worker has yet to see, and its waker.
     inbox: Mutex<(Vec<Job>, Option<Waker>)>,
 }
 
 impl Shared {
-    pub(super) fn new(options: Options, status: StoreStatus, marker: Option<Arc<Marker>>) -> Self {
+    pub(super) fn new(options: Options, status: StoreStatus) -> Self {
         let health = Health::new(&options);
-        Self { options, status, health, marker: marker.into(), inbox: Mutex::default() }
+        Self { options, status, health, inbox: Mutex::default() }
     }
 
     #[inline]

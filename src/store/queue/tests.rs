@@ -11,20 +11,20 @@ use tokio::{
 use super::{
     fault::Fault,
     handle::Queue,
-    home::Home,
     job::Job,
+    runtime::RuntimeBinding,
     transport::{Options, Transport},
 };
 use crate::{
     algorithm::{Action, Kind, OpResult, Operation, Params},
     key::Key,
     store::{
-        answer::{Answer, StoreError},
-        charge::Charge,
+        answer::{Answer, Reply, StoreError},
+        charge::{Charge, Outcome, Progress, Sender, Target},
         namespace::Namespace,
         status::StoreStatus,
-        tracker::{Fate, Tracker},
     },
+    table::Id,
 };
 
 const MS: Duration = Duration::from_millis(1);
@@ -34,7 +34,7 @@ struct Server {
     round_trip: Duration,
     per_charge: Duration,
     busy_until: Instant,
-    marker: Option<u64>,
+
     connections: usize,
     /// The key and the cost of each charge that it has run.
     ran: Vec<(Key, u64)>,
@@ -70,17 +70,17 @@ impl Transport for Link {
     async fn run(&self, (): &(), jobs: &mut Vec<Job>) -> Result<(), Fault> {
         jobs.iter_mut().for_each(|job| job.set_may_have_run(true));
         let charges = || jobs.iter().flat_map(Job::charges);
-        self.0.lock().ran.extend(charges().map(|charge| (charge.key.clone(), charge.cost())));
+        self.0.lock().ran.extend(charges().map(|charge| (charge.key().clone(), charge.cost())));
         self.call(charges().count()).await;
         let result = OpResult { allowed: true, ..OpResult::default() };
-        let answer = Answer { result, snapshot: Default::default(), followed: false, losses: 0 };
-        jobs.iter_mut().for_each(|job| job.finish(vec![Ok(answer); job.charges().len()]));
+        let reply = || Ok(Reply { result, snapshot: None, times: 1 });
+        jobs.iter_mut().for_each(|job| job.finish(job.charges().iter().map(|_| reply()).collect()));
         Ok(())
     }
 
-    async fn marker(&self, (): &(), _: &str, proposed: u64) -> Result<Option<u64>, Fault> {
+    async fn probe(&self, (): &()) -> Result<(), Fault> {
         self.call(0).await;
-        Ok(Some(*self.0.lock().marker.get_or_insert(proposed)))
+        Ok(())
     }
 
     async fn heartbeat(&self, (): &(), _: &str) -> Result<Option<u32>, Fault> {
@@ -106,7 +106,7 @@ impl Rig {
             round_trip: round_trip_ms * MS,
             per_charge: Duration::from_micros(micros_per_charge),
             busy_until: Instant::now(),
-            marker: None,
+
             connections: 0,
             ran: Vec::new(),
         })));
@@ -119,7 +119,7 @@ impl Rig {
             max_batches: 128,
         };
         let status = StoreStatus::default();
-        let queue = Queue::new(link.clone(), options, status.clone(), Home::new()).into();
+        let queue = Queue::new(link.clone(), options, status.clone(), RuntimeBinding::new()).into();
         Self { link, queue, status }
     }
 
@@ -151,22 +151,30 @@ impl Rig {
     }
 }
 
-fn charge(key: impl Into<Key>, cost: u64) -> Charge {
-    Charge {
-        namespace: Namespace::new("api", Kind::Token, "ip").into(),
-        key: key.into(),
-        shard: None,
-        operation: Operation::new(Params::new(Kind::Token, 1, 1), Action::Take, cost),
-        reveal_key: false,
-        tracker: None,
+struct Rule(Namespace);
+
+impl Sender for Rule {
+    fn namespace(&self) -> &Namespace {
+        &self.0
     }
+
+    fn reveals_key(&self) -> bool {
+        false
+    }
+
+    fn hear(&self, _: &Progress, _: Outcome, _: Option<Reply>) {}
 }
 
-fn tracked(key: &str) -> (Charge, Arc<Mutex<Option<Fate>>>) {
-    let (tracker, fate) = (Arc::<Tracker>::default(), Arc::<Mutex<_>>::default());
-    let seen = fate.clone();
-    tracker.on_end(move |fate| *seen.lock() = Some(fate));
-    (Charge { tracker: Some(tracker), ..charge(key, 1) }, fate)
+fn charge(key: impl Into<Key>, cost: u64) -> Charge {
+    let (key, operation) =
+        (key.into(), Operation::new(Params::new(Kind::Token, 1, 1), Action::Take, cost));
+    let progress = Progress::new(Target { id: Id::of(&key), key, shard: None }, operation);
+    Charge::new(Arc::new(Rule(Namespace::new("api", Kind::Token, "ip"))), progress)
+}
+
+fn tracked(key: &str) -> (Charge, Arc<Progress>) {
+    let charge = charge(key, 1);
+    (charge.clone(), charge.progress().clone())
 }
 
 #[tokio::test(start_paused = true)]
@@ -201,19 +209,16 @@ async fn a_late_answer_is_recorded_and_the_store_is_back_with_it() {
     let rig = Rig::new(2, 0);
     rig.check("ann").await.unwrap();
     rig.link.stall(150 * MS);
-    let ((late, fate), start) = (tracked("ann"), Instant::now());
+    let ((late, progress), start) = (tracked("ann"), Instant::now());
     assert_eq!(rig.queue.charge(vec![late]).await[0].unwrap_err(), StoreError::Timeout);
     assert_eq!(start.elapsed(), 100 * MS);
     assert_eq!(rig.check("bob").await.unwrap_err(), StoreError::Unavailable);
-    assert!(fate.lock().is_none());
+    assert!(progress.outcome().is_none());
     rig.status.changed().await;
     assert!(start.elapsed() < 160 * MS);
-    assert!(matches!(
-        *fate.lock(),
-        Some(Fate::Ran(crate::store::tracker::Answered { spent: true, .. }))
-    ));
+    assert!(matches!(progress.outcome(), Some(Outcome::Spent(_))));
     rig.check("bob").await.unwrap();
-    assert_eq!((rig.link.0.lock().connections, rig.status.losses()), (1, 0));
+    assert_eq!((rig.link.0.lock().connections, rig.status.interruptions()), (1, 1));
 }
 
 #[tokio::test(start_paused = true)]
@@ -222,14 +227,17 @@ async fn a_sent_charge_is_unknown_and_an_unsent_one_did_not_run_however_they_end
         let rig = Rig::new(2, 0);
         rig.check("ann").await.unwrap();
         rig.link.stall(60_000 * MS);
-        let ((sent, sent_fate), (unsent, unsent_fate)) = (tracked("ann"), tracked("bob"));
+        let ((sent, sent_progress), (unsent, unsent_progress)) = (tracked("ann"), tracked("bob"));
         rig.queue.settle(sent);
         sleep(4_900 * MS).await;
         rig.queue.settle(unsent);
-        assert!(sent_fate.lock().is_none() && matches!(*unsent_fate.lock(), Some(Fate::NotRun)));
+        assert!(
+            sent_progress.outcome().is_none()
+                && matches!(unsent_progress.outcome(), Some(Outcome::NotRun))
+        );
         let _kept = (!drop_queue).then_some(rig);
         sleep(if drop_queue { MS } else { 200 * MS }).await;
-        assert!(matches!(*sent_fate.lock(), Some(Fate::Unknown)));
+        assert!(matches!(sent_progress.outcome(), Some(Outcome::InDoubt)));
     }
 }
 
@@ -271,27 +279,22 @@ async fn a_full_queue_refuses_the_client_that_filled_it() {
 #[tokio::test(start_paused = true)]
 async fn a_check_whose_caller_has_left_is_not_sent() {
     let rig = Rig::new(2, 0);
-    let (left, fate) = tracked("ann");
+    let (left, progress) = tracked("ann");
     drop(rig.queue.charge(vec![left]));
     rig.check("bob").await.unwrap();
     assert_eq!(rig.ran(), [("bob".into(), 1)]);
-    assert!(matches!(*fate.lock(), Some(Fate::NotRun)));
+    assert!(matches!(progress.outcome(), Some(Outcome::NotRun)));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_missing_marker_is_a_loss_only_after_an_interruption() {
+async fn each_break_in_the_calls_is_one_interruption() {
     let rig = Rig::new(2, 0);
-    let interrupt = async || {
+    rig.load(1, 1_100 * MS, |n| n).await;
+    for expected in 1..=2 {
         rig.link.stall(150 * MS);
         rig.check("ann").await.unwrap_err();
         sleep(100 * MS).await;
-        rig.check("ann").await.unwrap().losses
-    };
-    rig.check("ann").await.unwrap();
-    let flushed = rig.link.0.lock().marker.take();
-    rig.load(1, 1_100 * MS, |n| n).await;
-    assert_eq!(rig.link.0.lock().marker, flushed);
-    assert_eq!(interrupt().await, 0);
-    rig.link.0.lock().marker = None;
-    assert_eq!((interrupt().await, rig.status.last_loss(7)), (1, 1));
+        rig.check("ann").await.unwrap();
+        assert_eq!(rig.status.interruptions(), expected);
+    }
 }

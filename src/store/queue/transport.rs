@@ -10,6 +10,9 @@ use crate::error::Error;
 pub(crate) trait Transport: Send + Sync + 'static {
     type Connection: Send + Sync;
 
+    /// Whether a break in the calls means that data may have been lost.
+    const HOLDS_DATA: bool = true;
+
     fn connect(&self) -> impl Future<Output = Result<Self::Connection, Fault>> + Send;
 
     /// Ends when the connection does. It is polled for as long as the connection is in use, so it may drive
@@ -20,7 +23,7 @@ pub(crate) trait Transport: Send + Sync + 'static {
 
     /// Runs one batch and finishes its jobs.
     ///
-    /// After `Ok`, a job that is left unfinished did not run: the queue checks the marker and sends it again.
+    /// After `Ok`, a job that is left unfinished did not run: the queue probes the server and sends it again.
     /// After `Err` it fails, as [`Job::set_may_have_run`] says.
     fn run(
         &self,
@@ -28,14 +31,11 @@ pub(crate) trait Transport: Send + Sync + 'static {
         jobs: &mut Vec<Job>,
     ) -> impl Future<Output = Result<(), Fault>> + Send;
 
-    /// Stores `proposed` for good as the marker `name`, unless there is one, and returns the marker. `None`
-    /// means that the server works but cannot tell now. This is also the breaker's probe.
-    fn marker(
+    /// Checks that the server works. This is what closes the breaker.
+    fn probe(
         &self,
         connection: &Self::Connection,
-        name: &str,
-        proposed: u64,
-    ) -> impl Future<Output = Result<Option<u64>, Fault>> + Send;
+    ) -> impl Future<Output = Result<(), Fault>> + Send;
 
     /// Notes that `node` is alive, and returns how many nodes are.
     fn heartbeat(

@@ -74,11 +74,11 @@ impl Waitlist {
     /// The next batch, and its number of charges. A check that has waited longer than `max_wait` would miss its
     /// deadline, so it is timed out now and never sent.
     pub(super) fn next_batch(&mut self, max_wait: Duration) -> (Vec<Job>, usize) {
-        let Shared { options, health, status, .. } = &*self.shared;
+        let Shared { options, health, .. } = &*self.shared;
         let mut jobs = Vec::with_capacity(self.backlog.len().min(options.batch_size));
-        let (mut charges, mut shed, losses) = (0, 0, status.losses());
+        let (mut charges, mut shed) = (0, 0);
         while charges < options.batch_size
-            && let Some(mut job) = self.backlog.pop()
+            && let Some(job) = self.backlog.pop()
         {
             match &job.caller {
                 _ if job.is_abandoned() => {}
@@ -87,7 +87,6 @@ impl Waitlist {
                     shed += 1;
                 }
                 _ => {
-                    job.losses = losses;
                     charges += job.charges().len();
                     jobs.push(job);
                 }
@@ -123,13 +122,6 @@ impl Waitlist {
         self.shared.health.open(fault);
         self.time_out(Duration::ZERO);
         self.backlog = Backlog::default();
-    }
-
-    /// Fails every job that has not been sent. The worker must `receive` again before it sleeps.
-    pub(super) fn clear(&mut self) {
-        self.backlog = Backlog::default();
-        self.shared.receive(&mut self.received, Waker::noop());
-        self.received.clear();
     }
 
     /// Times out callers as [`time_out`](Self::time_out) does, and wakes the worker by `time` or the next

@@ -23,16 +23,16 @@ const CONNECT: Duration = Duration::from_secs(3);
 pub(super) async fn batch_worker<T: Transport>(transport: Arc<T>, shared: Arc<Shared>) {
     let patience = shared.options.deadline.max(CONNECT);
     let mut waitlist = Waitlist::new(shared);
-    let mut is_first = true;
+
     loop {
         let fault = match within(&mut waitlist, patience, transport.connect()).await {
             Some(Ok(connection)) => {
-                Session::new(&*transport, &connection, &mut waitlist, is_first).run().await
+                Session::new(&*transport, &connection, &mut waitlist).run().await
             }
             Some(Err(fault)) => Some(fault),
             None => Some(Fault::Timeout(patience)),
         };
-        is_first = false;
+
         if let Some(fault) = &fault {
             waitlist.open_breaker(fault);
         }

@@ -11,14 +11,14 @@
 //! A member with two holders thus knows of a confirmed lock, and its word alone turns a claim down. So the
 //! lock stays taken when other members restart empty, and each renewal confirms it on them again.
 //!
-//! The ticket that the limiter keeps has the id in `at` and the fencing number in `mark`.
+//! The ticket that the limiter keeps has the id in `at` and the fencing number in `position`.
 
 use std::sync::Arc;
 
 use futures_util::future::{join, join_all};
 use tokio::time::Instant;
 
-use super::members::{Member, Members, Tally, Vote, ask, for_member, ttl};
+use super::members::{Member, Members, Tally, Vote, ask, end, ttl};
 use crate::{
     algorithm::{Action, OpResult, Operation, Ticket},
     clock::SECOND,
@@ -35,16 +35,16 @@ const FIRST_FENCE: u64 = 1 << 50;
 const UNLIMITED: u64 = 1 << 16;
 
 fn holders(answer: &Answer) -> u64 {
-    answer.snapshot[0]
+    answer.usage[0]
 }
 
 fn next_fence(answer: &Answer) -> u64 {
-    answer.result.ticket.at.max(answer.snapshot[1] + 1)
+    answer.at.max(answer.usage[1] + 1)
 }
 
-/// A member's charge that does `action` to one holder of `charge`'s key.
-fn on_holder(charge: &Charge, action: fn(Ticket) -> Action, mark: u64) -> Charge {
-    for_member(charge, Operation::new(charge.operation.params, action(Ticket { at: 0, mark }), 1))
+/// The operation that does `action` to one holder of `charge`'s key.
+fn on_holder(charge: &Charge, action: fn(Ticket) -> Action, position: u64) -> Operation {
+    Operation::new(charge.operation().params, action(Ticket { position, ..Ticket::default() }), 1)
 }
 
 /// The members whose vote passes `test`.
@@ -60,16 +60,17 @@ fn answers(votes: &[Vote]) -> Vec<Answer> {
 struct Claim<'a> {
     members: &'a Members,
     charge: &'a Charge,
-    marks: Vec<u64>,
+    positions: Vec<u64>,
     may_hold: Vec<Member>,
 }
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        for &mark in &self.marks {
+        for &position in &self.positions {
             self.members.settle(
                 &self.may_hold,
-                &on_holder(self.charge, Action::Refund, mark),
+                self.charge,
+                on_holder(self.charge, Action::Refund, position),
                 None,
             );
         }
@@ -78,30 +79,40 @@ impl Drop for Claim<'_> {
 
 /// Decides one call. If any of its locks is refused, the others are released.
 pub(super) async fn decide(members: Arc<Members>, charges: Vec<Charge>) -> Answers {
-    let claim = |charge| Claim { members: &members, charge, marks: vec![], may_hold: vec![] };
+    let claim = |charge| Claim { members: &members, charge, positions: vec![], may_hold: vec![] };
     let mut claims: Vec<_> = charges.iter().map(claim).collect();
     let votes = join_all(claims.iter_mut().map(decide_one)).await;
-    if votes.iter().all(|vote| vote.is_ok_and(|answer| answer.is_allowed())) {
-        claims.iter_mut().for_each(|claim| claim.marks.clear());
-    } else if let Some(error) = votes.iter().find_map(|vote| vote.err()) {
+    let is_refused = !votes.iter().all(|vote| vote.is_ok_and(|answer| answer.is_allowed()));
+    if let Some(error) = votes.iter().find_map(|vote| vote.err()) {
         return vec![Err(error); votes.len()];
     }
-    Charge::record(&charges, &votes);
-    votes
+    // The call is accepted only now. Until here its caller could leave, and the claims would be released.
+    if !Charge::accept(&charges) {
+        return vec![Err(StoreError::Unavailable); votes.len()];
+    }
+    if !is_refused {
+        claims.iter_mut().for_each(|claim| claim.positions.clear());
+    }
+    end(&charges, &votes)
 }
 
 async fn decide_one(claim: &mut Claim<'_>) -> Vote {
     let (members, charge) = (claim.members, claim.charge);
-    let votes = match charge.operation.action {
+    let votes = match charge.operation().action {
         Action::Take => return take(claim).await,
         Action::Renew(ticket) | Action::Hold(ticket) => {
             return renew(members, charge, ticket).await;
         }
         Action::Refund(ticket) => {
-            members.settle(members.all(), &on_holder(charge, Action::Refund, ticket.mark), None);
-            ask(members.all(), on_holder(charge, Action::Refund, ticket.at)).await
+            members.settle(
+                members.all(),
+                charge,
+                on_holder(charge, Action::Refund, ticket.position),
+                None,
+            );
+            ask(members.all(), charge, on_holder(charge, Action::Refund, ticket.at)).await
         }
-        _ => ask(members.all(), for_member(charge, charge.operation)).await,
+        _ => ask(members.all(), charge, *charge.operation()).await,
     };
     members.agreed(&answers(&votes))
 }
@@ -109,8 +120,8 @@ async fn decide_one(claim: &mut Claim<'_>) -> Vote {
 async fn take(claim: &mut Claim<'_>) -> Vote {
     let (members, charge, start) = (claim.members, claim.charge, Instant::now());
     let id = fastrand::u64(1..FIRST_FENCE);
-    (claim.marks, claim.may_hold) = (vec![id], members.all().to_vec());
-    let votes = ask(members.all(), on_holder(charge, Action::Hold, id)).await;
+    (claim.positions, claim.may_hold) = (vec![id], members.all().to_vec());
+    let votes = ask(members.all(), charge, on_holder(charge, Action::Hold, id)).await;
     let may_have_run = |vote: &Vote| !matches!(vote, Err(StoreError::Unavailable));
     let refused = |vote: &Vote| vote.is_ok_and(|answer| !answer.is_allowed());
     claim.may_hold = those(members.all(), &votes, |vote| may_have_run(vote) && !refused(vote));
@@ -128,12 +139,12 @@ async fn take(claim: &mut Claim<'_>) -> Vote {
         let OpResult { blocked, next, ticket, .. } = obstacle.result;
         let refusal = OpResult::refused(if blocked { next } else { SECOND });
         let result = OpResult { blocked, ticket, ..refusal };
-        return Ok(members.answer_from(Answer { result, ..*obstacle }));
+        return Ok(Answer { result, ..*obstacle });
     }
 
     let fence = answers.iter().map(next_fence).fold(FIRST_FENCE, u64::max);
-    let ticket = Ticket { at: id, mark: fence };
-    claim.marks.push(fence);
+    let ticket = Ticket { at: id, position: fence, lineage: 0 };
+    claim.positions.push(fence);
     claim.may_hold = those(members.all(), &votes, may_have_run);
     let confirmed = confirm(&those(members.all(), &votes, Result::is_ok), charge, ticket).await;
     // The limiter counts the TTL from before this try, less a margin for drift. A try that has used half of
@@ -148,19 +159,19 @@ async fn take(claim: &mut Claim<'_>) -> Vote {
 
 /// Holds the id and the fencing number on `members`, and returns how many have both.
 async fn confirm(members: &[Member], charge: &Charge, ticket: Ticket) -> usize {
-    let force = |mark| {
-        let mut hold = on_holder(charge, Action::Hold, mark);
-        hold.operation.params.burst = UNLIMITED;
-        ask(members, hold)
+    let force = |position| {
+        let mut hold = on_holder(charge, Action::Hold, position);
+        hold.params.burst = UNLIMITED;
+        ask(members, charge, hold)
     };
-    let (ids, fences) = join(force(ticket.at), force(ticket.mark)).await;
+    let (ids, fences) = join(force(ticket.at), force(ticket.position)).await;
     let held = |vote: &Vote| vote.is_ok_and(|answer| answer.is_allowed());
     ids.iter().zip(&fences).filter(|(id, fence)| held(id) && held(fence)).count()
 }
 
 /// Only a member that has held the id without a break counts towards a renewal.
 async fn renew(members: &Members, charge: &Charge, ticket: Ticket) -> Vote {
-    let votes = ask(members.all(), on_holder(charge, Action::Renew, ticket.at)).await;
+    let votes = ask(members.all(), charge, on_holder(charge, Action::Renew, ticket.at)).await;
     let answer = members.agreed(&answers(&votes))?;
     if answer.is_allowed() {
         confirm(&those(members.all(), &votes, Result::is_ok), charge, ticket).await;
@@ -169,16 +180,24 @@ async fn renew(members: &Members, charge: &Charge, ticket: Ticket) -> Vote {
 }
 
 pub(super) fn settle(members: &Arc<Members>, charge: Charge) {
-    let counted = match charge.operation.action {
+    if !Charge::accept(std::slice::from_ref(&charge)) {
+        return;
+    }
+    let counted = match charge.operation().action {
         Action::Refund(ticket) => {
-            members.settle(members.all(), &on_holder(&charge, Action::Refund, ticket.mark), None);
+            members.settle(
+                members.all(),
+                &charge,
+                on_holder(&charge, Action::Refund, ticket.position),
+                None,
+            );
             on_holder(&charge, Action::Refund, ticket.at)
         }
         // The first member has lost its data. The next renewal puts the holder back, if a majority agree.
         Action::Hold(ticket) | Action::Renew(ticket) => {
             on_holder(&charge, Action::Renew, ticket.at)
         }
-        _ => for_member(&charge, charge.operation),
+        _ => *charge.operation(),
     };
-    members.settle(members.all(), &counted, Some(&Tally::new(members, charge)));
+    members.settle(members.all(), &charge, counted, Some(&Tally::new(members, charge.clone())));
 }

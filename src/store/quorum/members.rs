@@ -7,13 +7,13 @@ use parking_lot::Mutex;
 use tokio::{runtime, sync::Semaphore, time};
 
 use crate::{
-    algorithm::{Action, Operation},
+    algorithm::{Action, Operation, Snapshot},
     error::Error,
     store::{
-        answer::{Answer, StoreError},
-        charge::Charge,
+        answer::{Answer, Answers, Reply, StoreError},
+        charge::{Charge, Outcome, Progress, Sender, Settling},
         interface::Store,
-        tracker::{Fate, Tracker},
+        namespace::Namespace,
     },
 };
 
@@ -31,20 +31,56 @@ pub(super) struct Members {
 
 /// The TTL of the slot that `charge` is for.
 pub(super) fn ttl(charge: &Charge) -> Duration {
-    Duration::from_nanos(charge.operation.params.span)
+    Duration::from_nanos(charge.operation().params.period)
 }
 
-/// The same key's charge with another operation. Its fate is not the caller's, so it has no tracker.
-pub(super) fn for_member(charge: &Charge, operation: Operation) -> Charge {
-    Charge { operation, tracker: None, ..charge.clone() }
+/// The sender of a member's charge. It has the rule of the quorum's own charge, and counts answers if asked to.
+struct OnBehalf(Charge, Option<Arc<Tally>>);
+
+impl Sender for OnBehalf {
+    fn namespace(&self) -> &Namespace {
+        self.0.namespace()
+    }
+
+    fn reveals_key(&self) -> bool {
+        self.0.reveals_key()
+    }
+
+    fn hear(&self, _: &Progress, _: Outcome, reply: Option<Reply>) {
+        if let Some(tally) = &self.1 {
+            tally.count(reply.map(|reply| reply.answer()));
+        }
+    }
 }
 
-/// Each member's answer to `charge`. A member gets a quarter of the TTL, whatever its own deadline, so
+/// One member's charge that does `operation` to the key of `charge`.
+fn for_member(charge: &Charge, operation: Operation, tally: Option<&Arc<Tally>>) -> Charge {
+    let mut progress = Progress::new(charge.progress().target.clone(), operation);
+    let known = charge.known().first().cloned();
+    progress.settling =
+        known.map(|known| Box::new(Settling { known: Some(known), ..Settling::default() }));
+    Charge::new(Arc::new(OnBehalf(charge.clone(), tally.cloned())), progress)
+}
+
+/// Tells the limiter how the quorum's own charges ended.
+pub(super) fn end(call: &[Charge], votes: &[Vote]) -> Answers {
+    let reply = |answer: Answer| {
+        let blocked_for = if answer.result.blocked { answer.result.next } else { 0 };
+        let snapshot = Snapshot { at: answer.at, blocked_for, ..Snapshot::default() };
+        Reply { result: answer.result, snapshot: Some(snapshot), times: 1 }
+    };
+    Charge::end(call, votes.iter().map(|vote| vote.map(reply)).collect())
+}
+
+/// Each member's answer to `operation` on the key of `charge`. A member gets a quarter of the TTL, whatever its own deadline, so
 /// that one which hangs cannot use up the time for which the others have granted the lock.
-pub(super) async fn ask(members: &[Member], charge: Charge) -> Vec<Vote> {
-    let calls = members
-        .iter()
-        .map(|member| time::timeout(ttl(&charge) / 4, member.charge(vec![charge.clone()]).only()));
+pub(super) async fn ask(members: &[Member], charge: &Charge, operation: Operation) -> Vec<Vote> {
+    let calls = members.iter().map(|member| {
+        time::timeout(
+            ttl(charge) / 4,
+            member.charge(vec![for_member(charge, operation, None)]).only(),
+        )
+    });
     let votes = join_all(calls).await;
     votes.into_iter().map(|vote| vote.unwrap_or(Err(StoreError::Timeout))).collect()
 }
@@ -79,50 +115,58 @@ impl Members {
         self.stores.len() / 2 + 1
     }
 
-    /// The quorum's answer, made from a member's. The limiter compares its losses with the first member's.
-    pub(super) fn answer_from(&self, mut answer: Answer) -> Answer {
-        answer.losses = self.first().status().map_or(0, |status| status.losses());
-        answer.snapshot[0] = answer.snapshot[0].min(1);
-        answer
-    }
-
     /// The answer that a majority agree on, which may be a refusal.
     pub(super) fn agreed(&self, answers: &[Answer]) -> Vote {
         let (allowed, refused): (Vec<&Answer>, _) = answers.iter().partition(|it| it.is_allowed());
         let agreeing = [allowed, refused].into_iter().find(|side| side.len() >= self.majority());
-        agreeing.map(|side| self.answer_from(*side[0])).ok_or(StoreError::Unavailable)
+        agreeing.map(|side| *side[0]).ok_or(StoreError::Unavailable)
     }
 
-    /// Hands `charge` to `members` as a settlement, and gives each answer to `tally`.
+    /// Hands `operation` on the key of `charge` to `members` as a settlement, and gives each answer to `tally`.
     ///
     /// A member that misses a release would refuse the lock until the TTL ends, so it is told again.
-    pub(super) fn settle(&self, members: &[Member], charge: &Charge, tally: Option<&Arc<Tally>>) {
+    pub(super) fn settle(
+        &self,
+        members: &[Member],
+        charge: &Charge,
+        operation: Operation,
+        tally: Option<&Arc<Tally>>,
+    ) {
         for member in members {
-            let (tracker, tally) = (Arc::new(Tracker::default()), tally.cloned());
-            let retry = matches!(charge.operation.action, Action::Refund(_))
-                .then(|| (member.clone(), charge.clone(), self.retries.clone()));
-            tracker.on_end(move |fate| {
-                if let Fate::Ran(crate::store::tracker::Answered { answer, .. }) = fate {
-                    tally.inspect(|tally| tally.answers.lock().push(answer));
-                } else if let Some((member, charge, retries)) = retry
-                    && let Ok(runtime) = runtime::Handle::try_current()
+            let its_charge = for_member(charge, operation, tally);
+            member.settle(its_charge.clone());
+            let (member, charge, retries) = (member.clone(), charge.clone(), self.retries.clone());
+            its_charge.progress().on_end(move |outcome| {
+                if matches!(
+                    (operation.action, outcome),
+                    (Action::Refund(_), Outcome::NotRun | Outcome::InDoubt)
+                ) && let Ok(runtime) = runtime::Handle::try_current()
                     && let Ok(room) = retries.try_acquire_owned()
                 {
                     runtime.spawn(async move {
-                        _ = time::timeout(ttl(&charge), send_until_run(member, charge)).await;
+                        _ = time::timeout(ttl(&charge), send_until_run(member, &charge, operation))
+                            .await;
                         drop(room);
                     });
                 }
             });
-            member.settle(Charge { tracker: Some(tracker), ..charge.clone() });
+            // A member's wrapper may never pass the charge on, and the tally would wait for it.
+            if !its_charge.progress().is_taken()
+                && let Ok(runtime) = runtime::Handle::try_current()
+            {
+                runtime.spawn(async move {
+                    time::sleep(ttl(&its_charge) / 4).await;
+                    its_charge.withdraw();
+                });
+            }
         }
     }
 }
 
-async fn send_until_run(member: Member, charge: Charge) {
+async fn send_until_run(member: Member, charge: &Charge, operation: Operation) {
     loop {
         time::sleep(RETRY_EVERY).await;
-        if member.charge(vec![charge.clone()]).only().await.is_ok() {
+        if member.charge(vec![for_member(charge, operation, None)]).only().await.is_ok() {
             return;
         }
     }
@@ -132,18 +176,20 @@ async fn send_until_run(member: Member, charge: Charge) {
 pub(super) struct Tally {
     members: Arc<Members>,
     charge: Charge,
-    answers: Mutex<Vec<Answer>>,
+    answers: Mutex<Vec<Option<Answer>>>,
 }
 
 impl Tally {
     pub(super) fn new(members: &Arc<Members>, charge: Charge) -> Arc<Self> {
         Arc::new(Self { members: members.clone(), charge, answers: Mutex::default() })
     }
-}
 
-impl Drop for Tally {
-    fn drop(&mut self) {
-        let answer = self.members.agreed(self.answers.get_mut());
-        Charge::record(std::slice::from_ref(&self.charge), &[answer]);
+    fn count(&self, answer: Option<Answer>) {
+        let mut answers = self.answers.lock();
+        answers.push(answer);
+        if answers.len() == self.members.all().len() {
+            let answers: Vec<_> = answers.drain(..).flatten().collect();
+            end(std::slice::from_ref(&self.charge), &[self.members.agreed(&answers)]);
+        }
     }
 }

@@ -52,7 +52,7 @@ impl QuorumStore {
 
 /// A majority cannot bound more than one holder: with three members, three can each have two slots of two.
 fn is_lock(charge: &Charge) -> bool {
-    charge.operation.params.kind == Kind::Slots && charge.operation.params.burst <= 1
+    charge.operation().params.kind == Kind::Slots && charge.operation().params.burst <= 1
 }
 
 impl Store for QuorumStore {

@@ -160,6 +160,6 @@ fn answer(script: &codec::Call, reply: &Value, jobs: &mut [Job]) -> Result<(), F
     let Value::BulkString(reply) = reply else { return Err(errors::unexpected_reply()) };
     let answers = script.answers(jobs.iter().map(Job::charges), reply);
     let answers = answers.ok_or_else(errors::unexpected_reply)?;
-    jobs.iter_mut().zip(answers).for_each(|(job, answers)| job.finish(answers));
+    jobs.iter_mut().zip(answers).for_each(|(job, replies)| job.finish(replies));
     Ok(())
 }

@@ -54,7 +54,11 @@ async fn scan(
         return Ok((BlockPage::default(), cursor));
     }
     let mut pipeline: Pipeline = reads.pipeline().clone();
-    pipeline.cmd("EVAL").arg(TIME).arg(1).arg(layout::nodes(&settings.prefix, &node.tag.lock()));
+    pipeline
+        .cmd("EVAL")
+        .arg(TIME)
+        .arg(1)
+        .arg(layout::nodes(&settings.prefix, node.tag.lock().as_deref().unwrap_or_default()));
     let mut replies = node.side.pipeline(settings, &pipeline).await?;
     let now = errors::parse(replies.pop().ok_or_else(errors::unexpected_reply)?)?;
     let now = settings.clock.as_ref().map_or(now, |clock| clock.wall() / 1_000);

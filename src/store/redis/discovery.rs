@@ -90,6 +90,7 @@ impl Discovery {
 
 impl Transport for Discovery {
     type Connection = Mutex<Sources>;
+    const HOLDS_DATA: bool = false;
 
     async fn connect(&self) -> Result<Self::Connection, Fault> {
         let mut sources = Vec::new();
@@ -122,8 +123,8 @@ impl Transport for Discovery {
         Ok(())
     }
 
-    async fn marker(&self, _: &Self::Connection, _: &str, _: u64) -> Result<Option<u64>, Fault> {
-        Ok(None)
+    async fn probe(&self, _: &Self::Connection) -> Result<(), Fault> {
+        Ok(())
     }
 
     async fn heartbeat(&self, _: &Self::Connection, _: &str) -> Result<Option<u32>, Fault> {

@@ -28,7 +28,6 @@ mod store;
 mod tls;
 mod topology;
 mod url;
-mod witnesses;
 
 #[cfg(feature = "redis-tls")]
 pub use self::tls::RedisCertificates;

@@ -20,52 +20,45 @@ use super::{
     sharding::Sharding,
     side::SideClient,
     url::Endpoint,
-    witnesses::Witnesses,
 };
 use crate::store::{
-    queue::{Fault, Home, Job, Marker, Queue, Transport},
+    queue::{Fault, Job, Queue, RuntimeBinding, Transport},
     status::StoreStatus,
 };
 
 const HEARTBEAT: &str = concat!(include_str!("lua/clock.lua"), include_str!("lua/nodes.lua"));
-/// The hash tag of the marker and the heartbeats, where one server holds all keys.
+/// The hash tag of the probe and the heartbeats, where one server holds all keys.
 const FIRST_TAG: &str = "s0";
-/// Stands for a marker key that holds something else than our number.
-const FOREIGN_MARKER: u64 = 2;
 
 /// What all servers of one store share.
 #[derive(Clone)]
 pub(super) struct Context {
     pub batcher: Arc<Batcher>,
     pub status: StoreStatus,
-    pub home: Arc<Home>,
+    pub binding: Arc<RuntimeBinding>,
 }
 
 pub(super) struct Node {
     pub queue: Queue,
     pub side: SideClient,
-    /// A hash tag that this server holds, for its heartbeats.
-    pub tag: Arc<Mutex<String>>,
+    /// A hash tag that this server holds, for its probes and heartbeats. `None` while it holds no keys.
+    pub tag: Arc<Mutex<Option<String>>>,
 }
 
 impl Node {
     /// The server that holds all keys.
     pub(super) fn single(context: &Context, endpoint: Endpoint) -> Self {
-        let marker = Marker::new(FIRST_TAG.into());
-        Self::new(context, endpoint, Some(marker.into()), drop)
+        Self::new(context, endpoint, Some(FIRST_TAG.into()), drop)
     }
 
-    /// `marker` is named by a hash tag that the server holds.
     pub(super) fn new(
         context: &Context,
         endpoint: Endpoint,
-        marker: Option<Arc<Marker>>,
+        tag: Option<String>,
         on_redirect: impl Fn(Redirect) + Send + Sync + 'static,
     ) -> Self {
-        let Context { batcher, status, home } = context.clone();
-        let tag = Arc::new(Mutex::new(
-            marker.as_ref().map_or(FIRST_TAG, |marker| &marker.name).to_owned(),
-        ));
+        let Context { batcher, status, binding } = context.clone();
+        let tag = Arc::new(Mutex::new(tag));
         let options = batcher.settings.queue_options(&endpoint.address);
         let on_redirect = Box::new(on_redirect);
         let client = NodeClient {
@@ -74,18 +67,18 @@ impl Node {
             tag: tag.clone(),
             on_redirect,
             refused: false.into(),
-            witnesses: Witnesses::default(),
+            node: status.node().into(),
         };
-        let queue = Queue::with_marker(client, options, status, home, marker);
+        let queue = Queue::new(client, options, status, binding);
         Self { queue, side: SideClient::new(endpoint), tag }
     }
 }
 
 struct NodeClient {
-    witnesses: Witnesses,
+    node: String,
     batcher: Arc<Batcher>,
     endpoint: Endpoint,
-    tag: Arc<Mutex<String>>,
+    tag: Arc<Mutex<Option<String>>>,
     on_redirect: Box<dyn Fn(Redirect) + Send + Sync>,
     /// Whether the server refused the latest batch.
     refused: AtomicBool,
@@ -127,42 +120,31 @@ impl Transport for NodeClient {
         result
     }
 
-    /// `SET` is sent even if the marker is there, since it fails where Redis would refuse a charge.
-    async fn marker(
-        &self,
-        connection: &Connection,
-        tag: &str,
-        proposed: u64,
-    ) -> Result<Option<u64>, Fault> {
+    /// The `SET` fails where Redis would refuse a charge.
+    async fn probe(&self, connection: &Connection) -> Result<(), Fault> {
         let Batcher { settings, sharding, .. } = &*self.batcher;
-        let key = layout::marker(&settings.prefix, tag);
+        let Some(tag) = self.tag.lock().clone() else { return Ok(()) };
+        let (key, is_learning) =
+            (layout::probe(&settings.prefix, &tag, &self.node), !sharding.is_known());
         let mut pipeline = Pipeline::new();
-        pipeline.cmd("SET").arg(&key).arg(proposed).arg("NX").cmd("MGET").arg(&key);
-        let is_learning = !sharding.is_known();
+        pipeline.cmd("SET").arg(&key).arg("").arg("EX").arg(60);
         if is_learning {
             Sharding::add_questions(&mut pipeline, &settings.prefix, &key);
-        } else if sharding.splits_calls() && !settings.url.is_cluster() {
-            Witnesses::add_questions(&mut pipeline, &settings.prefix, proposed);
         }
-        let mut replies = connection.pipeline(&pipeline).await?.into_iter();
-        let (Some(set), Some(get)) = (replies.next(), replies.next()) else {
-            return Err(errors::unexpected_reply());
-        };
-        if self.is_redirect(&set) || self.is_redirect(&get) {
-            return Ok(None);
+        pipeline.cmd("DEL").arg(&key);
+        let mut replies = connection.pipeline(&pipeline).await?;
+        replies.pop();
+        let mut replies = replies.into_iter();
+        match replies.next().ok_or_else(errors::unexpected_reply)? {
+            set if self.is_redirect(&set) => return Ok(()),
+            set => errors::parse::<()>(set)?,
         }
-        errors::parse::<()>(set)?;
-        let (stored,): (Value,) = errors::parse(get)?;
-        let stored = errors::parse(stored).unwrap_or(FOREIGN_MARKER);
-        if is_learning {
-            sharding.learn(replies.collect())?;
-            return Ok(Some(stored));
-        }
-        self.witnesses.judge(stored, replies.collect()).map(Some)
+        if is_learning { sharding.learn(replies.collect()) } else { Ok(()) }
     }
 
     async fn heartbeat(&self, connection: &Connection, node: &str) -> Result<Option<u32>, Fault> {
-        let key = layout::nodes(&self.batcher.settings.prefix, &self.tag.lock());
+        let Some(tag) = self.tag.lock().clone() else { return Ok(None) };
+        let key = layout::nodes(&self.batcher.settings.prefix, &tag);
         match connection
             .command(redis::cmd("EVAL").arg(HEARTBEAT).arg(1).arg(key).arg(node))
             .await?

@@ -1,8 +1,7 @@
 //! Which server holds each hash slot now, in a Cluster or under Sentinel.
 
 use std::{
-    collections::HashMap,
-    ops::RangeInclusive,
+    collections::{HashMap, HashSet},
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -17,7 +16,9 @@ use super::{
     node::{Context, Node},
     url::Endpoint,
 };
-use crate::store::queue::{Job, Marker};
+#[cfg(feature = "redis-cluster")]
+use crate::store::charge::Charge;
+use crate::store::queue::Job;
 
 /// A working server that holds no hash slots is kept for two deadlines and this long, so that the calls under
 /// way there are answered. Redis 6.2 holds them for seconds after a `CLUSTER FAILOVER`.
@@ -40,13 +41,8 @@ pub(super) struct Routing {
     this: Weak<Self>,
 }
 
-#[derive(Default)]
-struct Known {
-    /// Each server, and when the routes or a redirect last named it.
-    nodes: HashMap<Endpoint, (Arc<Node>, Instant)>,
-    /// By hash tag and not by server, since a marker moves with the data in a failover or a migration.
-    markers: HashMap<String, Arc<Marker>>,
-}
+/// Each server, and when the routes or a redirect last named it.
+type Known = HashMap<Endpoint, (Arc<Node>, Instant)>;
 
 impl Routing {
     pub(super) fn new(context: Context) -> Arc<Self> {
@@ -66,18 +62,13 @@ impl Routing {
         }
     }
 
-    fn node(
-        &self,
-        known: &mut Known,
-        endpoint: &Endpoint,
-        marker: Option<Arc<Marker>>,
-    ) -> Arc<Node> {
-        let (node, named) = known.nodes.entry(endpoint.clone()).or_insert_with(|| {
+    fn node(&self, known: &mut Known, endpoint: &Endpoint, tag: Option<String>) -> Arc<Node> {
+        let (node, named) = known.entry(endpoint.clone()).or_insert_with(|| {
             let (routing, source) = (self.this.clone(), endpoint.clone());
             let on_redirect = move |redirect| {
                 routing.upgrade().inspect(|routing| routing.redirect(&source, redirect));
             };
-            (Node::new(&self.context, endpoint.clone(), marker, on_redirect).into(), Instant::now())
+            (Node::new(&self.context, endpoint.clone(), tag, on_redirect).into(), Instant::now())
         });
         *named = Instant::now();
         node.clone()
@@ -85,34 +76,26 @@ impl Routing {
 
     /// Puts these routes in force.
     pub(super) fn adopt(&self, found: &Routes<Endpoint>) {
-        let mut slots = HashMap::<_, Vec<RangeInclusive<u16>>>::new();
-        let firsts = [0].into_iter().chain(found.iter().map(|(last, _)| last.saturating_add(1)));
-        for (first, (last, endpoint)) in firsts.zip(found) {
-            slots.entry(endpoint).or_default().push(first..=*last);
-        }
         let mut known = self.known.lock();
-        let mut markers = std::mem::take(&mut known.markers);
-        for (&endpoint, ranges) in &slots {
+        let primaries: HashSet<_> = found.iter().map(|(_, endpoint)| endpoint).collect();
+        for &endpoint in &primaries {
             let tag = layout::tag_where(|slot| route(found, slot as u16) == Some(endpoint));
-            let marker =
-                tag.map(|tag| markers.remove(&tag).unwrap_or_else(|| Marker::new(tag).into()));
-            let node = self.node(&mut known, endpoint, marker.clone());
-            if let Some(marker) = &marker {
-                marker.partitions.lock().clone_from(ranges);
-                node.tag.lock().clone_from(&marker.name);
-                known.markers.insert(marker.name.clone(), marker.clone());
-            }
-            node.queue.set_marker(marker);
+            *self.node(&mut known, endpoint, tag.clone()).tag.lock() = tag.clone();
         }
         let routes =
             found.iter().map(|(last, endpoint)| (*last, self.node(&mut known, endpoint, None)));
-        self.routes.store(Arc::new(routes.collect()));
+        let before = self.routes.swap(Arc::new(routes.collect()));
+        if before.iter().any(|(_, node)| !primaries.contains(&node.side.endpoint)) {
+            // The server that took this one's place may lack some of its data.
+            self.context.status.record_interruption();
+        }
+
         let linger = LINGER + 2 * self.context.batcher.settings.deadline;
-        known.nodes.retain(|endpoint, (node, named)| {
-            if slots.contains_key(endpoint) {
+        known.retain(|endpoint, (node, named)| {
+            if primaries.contains(endpoint) {
                 return true;
             }
-            node.queue.set_marker(None);
+            *node.tag.lock() = None;
             node.queue.retire();
             !node.queue.is_down() && named.elapsed() < linger
         });
@@ -132,10 +115,10 @@ impl Routing {
         let (is_alone, moved) = (jobs.len() == 1, error.code() == "MOVED");
         let asking = is_alone && error.code() == "ASK";
         let mut known = self.known.lock();
-        let from = known.nodes.get(source).map(|(node, _)| node.clone());
+        let from = known.get(source).map(|(node, _)| node.clone());
         let target = super::cluster::redirect_target(source, &error).filter(|_| asking || moved);
         let target = target.map(|address| {
-            let endpoint = known.nodes.keys().find(|endpoint| endpoint.address == address).cloned();
+            let endpoint = known.keys().find(|endpoint| endpoint.address == address).cloned();
             self.node(&mut known, &endpoint.unwrap_or(address.into()), None)
         });
         drop(known);
@@ -145,6 +128,10 @@ impl Routing {
         jobs.retain_mut(|job| from.as_ref().is_some_and(|from| from.queue.may_retry(job)));
         for mut job in jobs {
             job.redirected = asking;
+            if is_alone && error.code() == "TRYAGAIN" {
+                // A call on several keys, of which some are missing, would wait for the whole move.
+                job.charges().iter().for_each(Charge::stop_looking_back);
+            }
             match &target {
                 Some(node) => node.queue.forward(job),
                 // Jobs that went together may each succeed alone. One that was alone has to wait for the move.

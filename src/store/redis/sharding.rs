@@ -20,7 +20,7 @@ const SHARDED: u8 = 1;
 const WHOLE: u8 = 2;
 
 /// Numbers to make key names from that are unlike each other, since similar names may hash alike.
-pub(super) fn scattered_words() -> impl Iterator<Item = u64> {
+fn scattered_words() -> impl Iterator<Item = u64> {
     (1_u64..).map(|n| n.wrapping_mul(0x9E37_79B9_7F4A_7C15))
 }
 

@@ -9,7 +9,7 @@ use crate::store::{
     blocked::{BlockQuery, Listing},
     charge::{Charge, Charging},
     interface::Store,
-    queue::Home,
+    queue::RuntimeBinding,
     status::StoreStatus,
 };
 
@@ -48,8 +48,11 @@ struct Inner {
 impl RedisStore {
     pub(super) fn new(settings: Settings) -> Self {
         let status = StoreStatus::new(settings.place());
-        let context =
-            Context { batcher: Batcher::new(settings.into()).into(), status, home: Home::new() };
+        let context = Context {
+            batcher: Batcher::new(settings.into()).into(),
+            status,
+            binding: RuntimeBinding::new(),
+        };
         Self(Arc::new(Inner { topology: Topology::new(&context), context }))
     }
 

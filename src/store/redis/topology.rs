@@ -37,9 +37,8 @@ impl Topology {
             _ => {
                 let (routing, options) =
                     (Routing::new(context.clone()), settings.queue_options(seed));
-                let Context { status, home, .. } = context.clone();
-                let discovery =
-                    Queue::with_marker(Discovery(routing.clone()), options, status, home, None);
+                let Context { status, binding, .. } = context.clone();
+                let discovery = Queue::new(Discovery(routing.clone()), options, status, binding);
                 Self::Discovered { routing, discovery }
             }
         }

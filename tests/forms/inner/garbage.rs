@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::pair::{KINDS, Pair, START, call, charge, params};
-use crate::algorithm::{Action, Kind, Operation, Params, State, Ticket};
+use crate::algorithm::{Action, Kind, Operation, Params, Past, State, Ticket};
 
 fn any_params(kind: Kind) -> Params {
     params(kind, if kind == Kind::Slots { "3" } else { "3/min" })
@@ -49,16 +49,25 @@ fn any_value_is_refused_or_a_state_that_serves() {
         let mut state = State::shared(kind);
         state.apply(&take, START);
         state.apply(&take.with(Action::Grant), START);
-        let restore = state.to_restore(&take.params, 1, START);
-        state.apply(&restore, START);
+        state.apply(
+            &Operation {
+                params: Params { keeps_ledger: kind != Kind::Slots, ..take.params },
+                ..take
+            },
+            START,
+        );
         let (bytes, mut served) = (state.encode(), 0);
         for _ in 0..5_000 {
             let Ok(mut state) = State::decode(kind, &garbled(random, &bytes)) else { continue };
-            let later = state.to_restore(&take.params, START, START).action;
-            for action in
-                [Action::Take, Action::Refund(Ticket::default()), Action::Backdate(9_000), later]
-            {
-                state.apply(&take.with(action), START + random.u64(..100_000_000_000));
+            let known = [state.snapshot(&take.params, START).into_known(kind)];
+            let past = Past { age: 9_000, ..Past::default() };
+            for action in [
+                Action::Take,
+                Action::Refund(Ticket::default()),
+                Action::Backdate(past),
+                Action::Merge,
+            ] {
+                state.apply_with(&take.with(action), &known, START + random.u64(..100_000_000_000));
             }
             served += 1;
         }
@@ -77,6 +86,6 @@ fn a_value_has_these_bytes_and_no_other_version_or_kind_is_read() {
         assert!(State::decode(Kind::Token, foreign).is_err());
     }
     assert!(State::decode(Kind::Log, &bytes).is_err());
-    bytes[2] = 2;
+    bytes[2] = 3;
     assert!(State::decode(Kind::Token, &bytes).is_err());
 }

@@ -72,7 +72,10 @@ fn refunds_from_deep_in_a_log_are_put_off_and_none_is_lost() {
     let (mut pair, daily) = (filled(1), params(Kind::Log, "100000/day"));
     let refund = |entry: u64| {
         let at = START / 1_000 + entry * 1_000;
-        vec![charge("ann", Operation::new(daily, Action::Refund(Ticket { at, mark: at }), 1))]
+        vec![charge(
+            "ann",
+            Operation::new(daily, Action::Refund(Ticket { at, position: at, lineage: 0 }), 1),
+        )]
     };
     let (mut jobs, mut calls) = ((50_000..50_020).map(refund).collect::<Vec<_>>(), 0);
     while !jobs.is_empty() {

@@ -3,6 +3,7 @@
 mod garbage;
 mod lint;
 mod long_logs;
+mod merges;
 mod pair;
 #[allow(dead_code, reason = "these tests use a part of it")]
 #[path = "../../support/process.rs"]
@@ -10,5 +11,5 @@ mod process;
 #[allow(dead_code, reason = "these tests use a part of it")]
 #[path = "../../support/redis.rs"]
 mod redis;
-mod restores;
+
 mod traces;

@@ -4,11 +4,15 @@ use std::{collections::HashMap, sync::Arc};
 
 use super::redis::Redis;
 use crate::{
-    algorithm::{Action, Kind, OpResult, Operation, Params, Snapshot, State, Ticket},
-    clock::SECOND,
+    algorithm::{Action, Kind, Known, OpResult, Operation, Params, Snapshot, State, Ticket},
+    clock::{SECOND, serial},
     key::Key,
     quota::Quota,
-    store::{Answers, Charge, Namespace, redis::codec::Call},
+    store::{
+        Charge, Namespace, Outcome, Progress, Reply, Sender, Settling, Target, answer::Replies,
+        redis::codec::Call,
+    },
+    table::Id,
 };
 
 /// 2030-01-01 00:00:00 UTC.
@@ -17,7 +21,7 @@ pub const KINDS: [Kind; 6] =
     [Kind::Token, Kind::Leaky, Kind::Fixed, Kind::Sliding, Kind::Log, Kind::Slots];
 
 /// What each form answered.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Both {
     pub rust: (OpResult, Snapshot),
     pub lua: (OpResult, Snapshot),
@@ -36,12 +40,42 @@ pub struct Pair {
 
 pub fn params(kind: Kind, quota: &str) -> Params {
     let quota = quota.parse().map_or_else(|_| quota.parse().unwrap(), Quota::in_flight);
-    Params::new(kind, 0, 8 * SECOND).for_quota(quota).unwrap()
+    Params { is_shared: true, ..Params::new(kind, 0, 8 * SECOND) }.for_quota(quota).unwrap()
+}
+
+struct Rule(Namespace);
+
+impl Sender for Rule {
+    fn namespace(&self) -> &Namespace {
+        &self.0
+    }
+
+    fn reveals_key(&self) -> bool {
+        false
+    }
+
+    fn hear(&self, _: &Progress, _: Outcome, _: Option<Reply>) {}
+}
+
+fn charge_with(key: Key, operation: Operation, known: Option<Known>) -> Charge {
+    let mut progress = Progress::new(Target { id: Id::of(&key), key, shard: None }, operation);
+    progress.settling =
+        known.map(|known| Box::new(Settling { known: Some(known), ..Settling::default() }));
+    Charge::new(Arc::new(Rule(Namespace::new("rule", operation.params.kind, ""))), progress)
 }
 
 pub fn charge(key: impl Into<Key>, operation: Operation) -> Charge {
-    let namespace = Arc::new(Namespace::new("rule", operation.params.kind, ""));
-    Charge { namespace, key: key.into(), shard: None, operation, reveal_key: false, tracker: None }
+    charge_with(key.into(), operation, None)
+}
+
+/// The merge that a node sends for its last answer.
+fn merge(params: Params, (_, snapshot): &(OpResult, Snapshot)) -> Charge {
+    let operation = Operation::new(snapshot.params(params), Action::Merge, 0);
+    charge_with("ann".into(), operation, Some(snapshot.clone().into_known(params.kind)))
+}
+
+fn heard(Reply { result, snapshot, .. }: Reply) -> (OpResult, Snapshot) {
+    (result, Snapshot { seen: serial(), ..snapshot.unwrap_or_default() })
 }
 
 pub fn call(jobs: &[Vec<Charge>]) -> Call {
@@ -69,22 +103,23 @@ impl Pair {
         reply.unwrap_or_else(|error| panic!("{}\n{error}", self.history))
     }
 
-    pub fn in_lua(&mut self, jobs: &[Vec<Charge>]) -> Vec<Answers> {
+    pub fn in_lua(&mut self, jobs: &[Vec<Charge>]) -> Vec<Replies> {
         let call = call(jobs);
         call.answers(jobs.iter().map(Vec::as_slice), &self.reply(&call)).unwrap()
     }
 
     fn in_rust(&mut self, charge: &Charge, action: Action) -> (OpResult, Snapshot) {
-        let Operation { params, .. } = charge.operation;
-        let name = (params.kind, charge.key.clone());
+        let Operation { params, .. } = *charge.operation();
+        let name = (params.kind, charge.key().clone());
         let decoded =
             self.stored.get(&name).map(|bytes| State::decode(params.kind, bytes).unwrap());
         let mut state = decoded.unwrap_or_else(|| State::shared(params.kind));
-        let (result, idle_at) = state.apply(&charge.operation.with(action), self.now);
+        let (result, idle_at) =
+            state.apply_with(&charge.operation().with(action), charge.known(), self.now);
         if idle_at.is_some() {
             self.stored.insert(name, state.encode());
         }
-        (result, state.snapshot(&params, self.now))
+        (result, Snapshot { seen: serial(), ..state.snapshot(&params, self.now) })
     }
 
     /// A group is probed first, and charged only if all of it would pass.
@@ -95,45 +130,82 @@ impl Pair {
                 return probes;
             }
         }
-        job.iter().map(|charge| self.in_rust(charge, charge.operation.action)).collect()
+        job.iter().map(|charge| self.in_rust(charge, charge.operation().action)).collect()
     }
 
     /// Runs `jobs` in both forms, in one script call, and returns each charge's answers.
     pub fn run(&mut self, jobs: &[Vec<Charge>]) -> Vec<Both> {
-        for Charge { key, operation, .. } in jobs.iter().flatten() {
+        for (key, operation) in jobs.iter().flatten().map(|it| (it.key(), it.operation())) {
             let Operation { params, action, cost, need, max_wait } = operation;
-            let Params { kind, burst, span, .. } = params;
+            let Params { kind, burst, period, .. } = params;
             self.history += &format!(
-                "\n{} us, {key} {kind:?} {burst}/{span}: {action:?} {cost} need {need} wait {max_wait}",
+                "\n{} us, {key} {kind:?} {burst}/{period}: {action:?} {cost} need {need} wait {max_wait}",
                 (self.now as i64 - START as i64) / 1_000
             );
         }
         let rust: Vec<_> = jobs.iter().flat_map(|job| self.job_in_rust(job)).collect();
         let lua = self.in_lua(jobs).into_iter().flatten().map(Result::unwrap);
-        rust.into_iter()
-            .zip(lua)
-            .map(|(rust, it)| Both { rust, lua: (it.result, it.snapshot) })
-            .collect()
+        rust.into_iter().zip(lua).map(|(rust, it)| Both { rust, lua: heard(it) }).collect()
     }
 
     /// Runs one operation on the key `ann`, and checks that both forms agree.
     #[track_caller]
     pub fn agreed(&mut self, operation: Operation) -> Both {
-        let both = self.run(&[vec![charge("ann", operation)]])[0];
+        let both = self.run(&[vec![charge("ann", operation)]]).remove(0);
         both.must_agree(&self.history);
         both
     }
 
     /// Settles in each form the charge that it answered with `charged`, and checks that they agree.
     #[track_caller]
-    pub fn settled(&mut self, operation: Operation, action: fn(Ticket) -> Action, charged: Both) {
+    pub fn settled(&mut self, operation: Operation, action: fn(Ticket) -> Action, charged: &Both) {
         let [in_rust, in_lua] =
-            [charged.rust, charged.lua].map(|(result, _)| action(result.ticket));
-        self.history += &format!("\n{in_lua:?} {} under {}", operation.cost, operation.params.span);
+            [&charged.rust, &charged.lua].map(|(result, _)| action(result.ticket));
+        self.history +=
+            &format!("\n{in_lua:?} {} under {}", operation.cost, operation.params.period);
         let rust = self.in_rust(&charge("ann", operation), in_rust);
-        let lua = self.in_lua(&[vec![charge("ann", operation.with(in_lua))]])[0][0].unwrap();
-        Both { rust, lua: (lua.result, lua.snapshot) }.must_agree(&self.history);
+        let lua =
+            self.in_lua(&[vec![charge("ann", operation.with(in_lua))]])[0][0].clone().unwrap();
+        Both { rust, lua: heard(lua) }.must_agree(&self.history);
     }
+
+    /// Merges into each form what a node knows that last heard `known` from it. Returns whether that added anything.
+    #[track_caller]
+    pub fn merged(&mut self, params: Params, known: &Both) -> bool {
+        self.history += &format!("\nmerge {:?}", known.lua.1);
+        let (rust, _) = self.in_rust(&merge(params, &known.rust), Action::Merge);
+        let lua = self.in_lua(&[vec![merge(params, &known.lua)]])[0][0].clone().unwrap().result;
+        assert_eq!(rust.raised, lua.raised, "{}", self.history);
+        lua.raised
+    }
+
+    /// Empties both forms, as a store that has lost its data.
+    pub fn lose_data(&mut self) {
+        let (now, history) = (self.now, std::mem::take(&mut self.history));
+        self.clear();
+        (self.now, self.history) = (now, history + "\nthe data is lost");
+    }
+}
+
+/// Each period's start and end, and what was charged, refunded and granted in it. Lineages are left out, since they
+/// are named by the real time.
+fn tallies(snapshot: &Snapshot) -> Vec<[u64; 5]> {
+    let periods = snapshot
+        .ledger
+        .iter()
+        .flat_map(|ledger| &ledger.periods)
+        .filter(|it| !it.tallies.is_empty());
+    let mut all: Vec<_> = periods
+        .map(|period| {
+            let sums = period
+                .tallies
+                .iter()
+                .fold([0; 3], |[a, b, c], it| [a + it.charged, b + it.refunded, c + it.granted]);
+            [period.start, period.end, sums[0], sums[1], sums[2]]
+        })
+        .collect();
+    all.sort_unstable();
+    all
 }
 
 impl Both {
@@ -142,10 +214,19 @@ impl Both {
     pub fn must_agree(&self, history: &str) {
         let exact = |(it, snapshot): &(OpResult, Snapshot)| {
             let flags = (it.allowed, it.blocked, it.block_started);
-            (flags, it.granted, it.remaining, it.ticket.at, snapshot[3], snapshot[5], snapshot[6])
+            (
+                flags,
+                it.granted,
+                it.remaining,
+                it.ticket.at,
+                snapshot.grant,
+                snapshot.pending,
+                snapshot.blocks,
+                tallies(snapshot),
+            )
         };
         let times = |(it, snapshot): &(OpResult, Snapshot)| {
-            [it.wait, it.next, it.full_in, snapshot[4], snapshot[7]]
+            [it.wait, it.next, it.full_in, snapshot.grant_for, snapshot.blocked_for]
         };
         let near =
             times(&self.rust).iter().zip(times(&self.lua)).all(|(a, b)| a.abs_diff(b) <= 1_000);

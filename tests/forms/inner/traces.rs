@@ -6,8 +6,9 @@ use fastrand::Rng;
 
 use super::pair::{Both, KINDS, Pair, charge, params};
 use crate::{
-    algorithm::{Action, Anchor, BlockFor, Calendar, Kind, OpResult, Operation, Params, State},
-    clock::SECOND,
+    algorithm::{
+        Action, Anchor, BlockFor, Calendar, Issued, Kind, OpResult, Operation, Params, Past,
+    },
     store::Charge,
 };
 
@@ -51,9 +52,7 @@ fn rule(random: &mut Rng, kind: Kind) -> Vec<Params> {
 }
 
 fn duration(random: &mut Rng, params: &Params) -> u64 {
-    let period =
-        if params.kind == Kind::Slots { params.span } else { u64::from(params.period) * SECOND };
-    period / 1_000 * random.choice([0, 1, 10, 30, 50, 100, 170]).unwrap() / 100 * 1_000
+    params.period / 1_000 * random.choice([0, 1, 10, 30, 50, 100, 170]).unwrap() / 100 * 1_000
 }
 
 fn take(random: &mut Rng, params: Params) -> Operation {
@@ -69,22 +68,24 @@ fn amendment(random: &mut Rng, take: Operation) -> Operation {
     let time = duration(random, &take.params);
     let lease =
         if take.params.kind == Kind::Token { Action::Lease(time / 8) } else { Action::Peek };
+    let (past, issued) = (Past { age: time, ..Past::default() }, Issued::now());
     let actions = [
         Action::Probe,
         Action::Force,
-        Action::Backdate(time),
-        Action::Backdate(time),
-        Action::Uncharge(time),
-        Action::Reset,
-        Action::Block(time),
-        Action::BlockAtLeast(time),
-        Action::Unblock,
-        Action::Unblock,
+        Action::Backdate(past),
+        Action::Backdate(past),
+        Action::Uncharge(past),
+        Action::Reset(issued),
+        Action::Block(time, issued),
+        Action::Block(time / 2, issued),
+        Action::Unblock(issued),
+        Action::Unblock(issued),
         Action::Grant,
         lease,
     ];
     let action = random.choice(actions).unwrap();
-    Operation { need: if action == lease { 1 } else { take.need }, ..take.with(action) }
+    let cost = if let Action::Block(..) = action { random.u64(..2) } else { take.cost };
+    Operation { cost, need: if action == lease { 1 } else { take.need }, ..take.with(action) }
 }
 
 /// Returns how many requests passed, and how many were refused.
@@ -101,19 +102,20 @@ fn trace(pair: &mut Pair, kind: Kind, seed: u64) -> [usize; 2] {
             4 => params = *random.choice(&tiers).unwrap(),
             5..=8 => _ = pair.agreed(amendment(random, take)),
             9..=11 if !passed.is_empty() => {
-                let (charged, both) = passed[random.usize(..passed.len())];
+                let (charged, both) = &passed[random.usize(..passed.len())];
                 let action = match kind {
                     Kind::Slots => random.choice([Action::Refund, Action::Renew, Action::Hold]),
-                    _ => random.choice([Action::Refund, Action::Refund, Action::Confirm]),
+                    _ => random.choice([Action::Refund, Action::Refund, |_| Action::Confirm]),
                 };
                 let cost = if random.bool() { charged.cost } else { charged.cost.div_ceil(2) };
-                pair.settled(Operation { cost, ..charged }, action.unwrap(), both);
+                pair.settled(Operation { cost, ..*charged }, action.unwrap(), both);
             }
             12 if !passed.is_empty() => {
-                let (charged, Both { rust: (result, snapshot), .. }) =
-                    passed[random.usize(..passed.len())];
-                let cached = State::restore(&charged.params, snapshot, result.ticket.at * 1_000);
-                pair.agreed(cached.to_restore(&charged.params, result.ticket.at, pair.now));
+                let (charged, both) = &passed[random.usize(..passed.len())];
+                if random.bool() {
+                    pair.lose_data();
+                }
+                pair.merged(charged.params, both);
             }
             _ => match pair.agreed(take) {
                 both if both.rust.0.allowed => {
@@ -171,7 +173,7 @@ fn calls_of_many_jobs_and_groups_agree() {
                 assert_eq!(verdict(rust), verdict(lua), "{}", pair.history);
                 verdicts[usize::from(rust.allowed)] += 1;
             }
-            let peek = |it: &Charge| vec![charge(&it.key, it.operation.with(Action::Peek))];
+            let peek = |it: &Charge| vec![charge(it.key(), it.operation().with(Action::Peek))];
             let peeks: Vec<_> = jobs.iter().flatten().map(peek).collect();
             pair.run(&peeks).iter().for_each(|both| both.must_agree(&pair.history));
             pair.now += duration(random, &rules[0]);

@@ -1,6 +1,6 @@
 //! One script call: its jobs, merged and packed for `batch.lua`.
 //!
-//! `ARGV[1]` is where its runs start, the operations and params that they refer to, and then the runs. A run is
+//! `ARGV[1]` is where its runs start, a serial, the operations and params that they refer to, and then the runs. A run is
 //! jobs in a row that do the same to keys which lie evenly spaced in `KEYS`. `ARGV[2]` is a manual clock's time.
 
 use std::{ops::Range, time::SystemTime};
@@ -11,13 +11,19 @@ use redis::Cmd;
 use smallvec::SmallVec;
 
 use super::{
-    layout, pack,
+    layout,
+    pack::{self, Rare},
     program::PROGRAM,
     reply::{self, merges},
 };
 use crate::{
-    algorithm::{Operation, Params},
-    store::{answer::Answers, charge::Charge, namespace::Name},
+    algorithm::{Action, Operation, Params},
+    clock::serial,
+    store::{
+        answer::Replies,
+        charge::Charge,
+        namespace::{COUNTING, Name},
+    },
 };
 
 /// How many of the latest tasks or params are searched for an equal one.
@@ -29,11 +35,7 @@ type Few<T> = SmallVec<[T; 2]>;
 /// What the script does to a key. Jobs that do the same share one.
 struct Task {
     operation: Operation,
-    /// From the key's index to its companion's and its old bucket's, or 0 for one that is not named.
-    companion: i16,
-    old_bucket: i16,
-    /// The key's text, if that is to be kept beside a block.
-    text: Option<Box<[u8]>>,
+    rare: Option<Box<Rare>>,
 }
 
 /// One charge of a job, or the same charge of several jobs, which gets one row of the reply.
@@ -130,23 +132,49 @@ impl Call {
         let mut name = Name::new();
         layout::write_name(&mut name, prefix, charge);
         let key = self.keys.index_of(&name, hasher);
-        let text = layout::text_beside_block(charge);
-        let mut offset_of = |name: Name| self.keys.index_of(&name, hasher).wrapping_sub(key) as i16;
-        let needs_companion = text.is_some() || layout::needs_companion(&charge.operation);
-        let companion = if needs_companion { offset_of(layout::companion(&name)) } else { 0 };
-        let replaces_bucket = charge.operation.params.replaces_bucket;
-        let old_bucket = if replaces_bucket { offset_of(layout::old_bucket(&name)) } else { 0 };
-
-        let back = self.tasks.iter().rev().take(RECENT).position(|known| {
-            known.operation == charge.operation
-                && (known.companion, known.old_bucket, known.text.as_deref())
-                    == (companion, old_bucket, text)
+        let (operation, rare) =
+            (*charge.operation(), self.rare_parts(charge, (&name, key), hasher));
+        let back = (self.tasks.iter().rev().take(RECENT)).position(|known| {
+            known.operation == operation && known.rare.as_deref() == rare.as_ref()
         });
         if back.is_none() {
-            let (operation, text) = (charge.operation, text.map(Box::from));
-            self.tasks.push(Task { operation, companion, old_bucket, text });
+            self.tasks.push(Task { operation, rare: rare.map(Box::new) });
         }
         Entry { task: (self.tasks.len() - 1 - back.unwrap_or(0)) as u16, key, times: 1, job_size }
+    }
+
+    /// Names the other keys that `charge` needs beside its own, which is `name` at the index `key`.
+    fn rare_parts(
+        &mut self,
+        charge: &Charge,
+        (name, key): (&[u8], u16),
+        hasher: Option<&ahash::RandomState>,
+    ) -> Option<Rare> {
+        let (operation, looks_back) = (charge.operation(), charge.looks_back());
+        let needs_companion = layout::needs_companion(operation) || looks_back;
+        if !needs_companion
+            && matches!(operation.action, Action::Take | Action::Probe | Action::Peek)
+        {
+            return None;
+        }
+        let mut offset_of = |name: Name| self.keys.index_of(&name, hasher).wrapping_sub(key) as i16;
+        Some(Rare {
+            companion: if needs_companion { offset_of(layout::companion(name)) } else { 0 },
+            receipt: charge
+                .receipt()
+                .map(|receipt| (offset_of(layout::receipt(name, receipt)), receipt)),
+            others: looks_back.then(|| {
+                COUNTING.map(|kind| {
+                    if kind == operation.params.kind {
+                        0
+                    } else {
+                        offset_of(layout::under(name, kind))
+                    }
+                })
+            }),
+            text: layout::text_beside_block(charge).unwrap_or_default().into(),
+            known: charge.known().first().cloned().map(Box::new),
+        })
     }
 
     fn task(&self, entry: &Entry) -> &Task {
@@ -193,9 +221,10 @@ impl Call {
         let position = |batch: &Vec<u8>| batch.len() as u32 + 1;
         let mut batch = Vec::with_capacity(200 * self.tasks.len());
         batch.put_u32_le(0);
+        batch.put_f64_le(serial() as f64);
         // Each task's params, their position, and its own.
         let mut packed = Few::<(&Params, u32, u32)>::with_capacity(self.tasks.len());
-        for Task { operation, companion, old_bucket, text } in &self.tasks {
+        for Task { operation, rare } in &self.tasks {
             let params = &operation.params;
             let known = packed.iter().rev().take(RECENT).find(|(known, ..)| *known == params);
             let params_at = known.map(|&(_, at, _)| at).unwrap_or_else(|| {
@@ -205,8 +234,8 @@ impl Call {
             });
             packed.push((params, params_at, position(&batch)));
             batch.put_u32_le(params_at);
-            [companion, old_bucket].into_iter().for_each(|&offset| batch.put_i16_le(offset));
-            pack::put_operation(&mut batch, operation, text.as_deref().unwrap_or_default());
+
+            pack::put_operation(&mut batch, operation, rare.as_deref());
         }
         let runs_at = position(&batch);
         batch[..4].copy_from_slice(&runs_at.to_le_bytes());
@@ -231,12 +260,12 @@ impl Call {
         &self,
         jobs: impl ExactSizeIterator<Item = &'a [Charge]>,
         reply: &[u8],
-    ) -> Option<Vec<Answers>> {
+    ) -> Option<Vec<Replies>> {
         let asked = |entry: &Entry| (&self.task(entry).operation, entry.times);
-        let rows = reply::rows(reply, self.entries.iter().map(asked))?;
+        let mut rows = reply::rows(reply, self.entries.iter().map(asked))?;
         let answers = jobs.zip(&self.places).map(|(charges, place)| {
-            let rows = charges.iter().zip(&rows[place.entry..]);
-            rows.map(|(charge, row)| reply::answer(row, &charge.operation, place.turn)).collect()
+            let rows = charges.iter().zip(&mut rows[place.entry..]);
+            rows.map(|(charge, row)| reply::answer(row, charge.operation(), place.turn)).collect()
         });
         Some(answers.collect())
     }

@@ -2,13 +2,13 @@
 //!
 //! This is a stored format. `docs/redis-layout.md` describes it, and a change needs a new version.
 
-use std::sync::LazyLock;
+use std::{io::Write, sync::LazyLock};
 
 use crate::{
     algorithm::{Action, Kind, Operation},
     store::{
-        charge::Charge,
-        namespace::{Name, Namespace},
+        charge::{Charge, Receipt},
+        namespace::{Name, Namespace, letter},
     },
 };
 
@@ -35,9 +35,9 @@ static SHARD_TAGS: LazyLock<Vec<String>> = LazyLock::new(|| {
 });
 
 fn write_tag(name: &mut Name, charge: &Charge) {
-    match charge.shard {
+    match charge.shard() {
         Some(shard) => name.extend_from_slice(SHARD_TAGS[usize::from(shard)].as_bytes()),
-        None => Namespace::write_client(name, &charge.key),
+        None => Namespace::write_client(name, charge.key()),
     }
 }
 
@@ -59,11 +59,11 @@ pub(crate) fn write_name(name: &mut Name, prefix: &str, charge: &Charge) {
     name.extend(*b":{");
     write_tag(name, charge);
     name.push(b'}');
-    if charge.shard.is_some() {
+    if charge.shard().is_some() {
         name.push(b':');
-        Namespace::write_client(name, &charge.key);
+        Namespace::write_client(name, charge.key());
     }
-    name.extend_from_slice(charge.namespace.suffix().as_bytes());
+    name.extend_from_slice(charge.namespace().suffix().as_bytes());
 }
 
 /// The client in what lies between a name's `{` and its rule. Every shard of a key has its block, so only the
@@ -86,35 +86,46 @@ pub(super) fn companion(name: &[u8]) -> Name {
 /// Whether `operation` may read or write its key's companion.
 pub(super) fn needs_companion(operation: &Operation) -> bool {
     match operation.action {
-        Action::Restore(_) | Action::Reset => true,
-        Action::Refund(_) if operation.params.kind == Kind::Log => true,
-        _ => !operation.params.is_plain(),
+        Action::Merge
+        | Action::Reset(_)
+        | Action::Block(..)
+        | Action::Unblock(_)
+        | Action::Grant => true,
+        _ => operation.params.block_for > 0,
     }
 }
 
 /// The key's text, if `charge` may block it and its rule lets the store show it.
 pub(super) fn text_beside_block(charge: &Charge) -> Option<&[u8]> {
-    let may_block = || match charge.operation.action {
-        Action::Take | Action::Probe => charge.operation.params.block_for > 0,
-        Action::Block(_) | Action::BlockAtLeast(_) => true,
-        Action::Restore(restore) => restore.blocked_for > 0,
+    let may_block = || match charge.operation().action {
+        Action::Take | Action::Probe => charge.operation().params.block_for > 0,
+        Action::Block(..) => true,
+        Action::Merge => charge.known().iter().any(|known| known.snapshot.blocked_for > 0),
         _ => false,
     };
-    let text = if charge.reveal_key && may_block() { charge.key.text() } else { None };
+    let text = if charge.reveals_key() && may_block() { charge.key().text() } else { None };
     text.filter(|text| text.len() <= MAX_TEXT)
 }
 
-/// The name that the fixed window at `name` had as a token bucket.
-pub(super) fn old_bucket(name: &[u8]) -> Name {
-    let mut bucket = Name::from_slice(name);
+/// The name that the key at `name` has under another algorithm.
+pub(super) fn under(name: &[u8], kind: Kind) -> Name {
+    let mut other = Name::from_slice(name);
     // The algorithm's letter comes before the four bytes of the key form.
-    bucket[name.len() - 5] = b't';
-    bucket
+    other[name.len() - 5] = letter(kind);
+    other
 }
 
-/// The key whose absence shows that a server has lost its data. Each server of a cluster has its own.
-pub(crate) fn marker(prefix: &str, tag: &str) -> String {
-    format!("{prefix}:{{{tag}}}:{VERSION}marker")
+/// The name of the key that holds the number of one node's last settlement on the key at `name`.
+pub(super) fn receipt(name: &[u8], receipt: Receipt) -> Name {
+    let mut key = Name::from_slice(name);
+    // Writing to memory cannot fail.
+    _ = write!(key, ":r{:016x}", receipt.sender);
+    key
+}
+
+/// A key that a node writes and deletes, to see that a server takes writes.
+pub(crate) fn probe(prefix: &str, tag: &str, node: &str) -> String {
+    format!("{prefix}:{{{tag}}}:{VERSION}probe:{node}")
 }
 
 /// The set of nodes that send heartbeats. Each server of a cluster has its own, under a tag that it serves.

@@ -2,7 +2,11 @@
 
 use bytes::BufMut;
 
-use crate::algorithm::{Action, Kind, Operation, Params};
+use crate::{
+    algorithm::{Action, Issued, Kind, Known, Operation, Params, Snapshot},
+    clock::SECOND,
+    store::charge::Receipt,
+};
 
 fn put_name(batch: &mut Vec<u8>, name: &str) {
     batch.put_slice(name.as_bytes());
@@ -27,65 +31,103 @@ pub(super) fn put_params(batch: &mut Vec<u8>, params: &Params, now: impl FnOnce(
     };
     let first_block: &[u64] = if params.block_for > 0 { &[params.block_for] } else { &[] };
     let repeats = params.repeats.lengths();
-    let starts =
-        params.calendar().map(|it| it.starts(params.span / 1_000, now(), [-2, -1, 0, 1, 2, 3]));
+    let starts = params.calendar().map(|it| it.starts(params.width(), now(), [-2, -1, 0, 1, 2, 3]));
     let starts = starts.as_ref().map_or(&[][..], |starts| starts);
 
     put_name(batch, module);
     put_name(batch, kind);
-    put_doubles(batch, &[params.burst, params.span, params.warm_up, params.period.into()]);
+    put_doubles(batch, &[params.burst, params.interval, params.period, params.warm_up]);
+    let flags = [
+        params.counts_responses,
+        params.several_periods,
+        params.calendar.is_anchored(),
+        params.keeps_ledger,
+    ];
     batch.put_slice(&[
-        params.counts_responses.into(),
-        params.several_periods.into(),
-        params.calendar.is_anchored().into(),
+        flags.into_iter().rev().fold(0, |all, flag| all << 1 | u8::from(flag)),
         (first_block.len() + repeats.len()) as u8,
         starts.len() as u8,
     ]);
     [first_block, repeats, starts].into_iter().for_each(|numbers| put_doubles(batch, numbers));
 }
 
-/// All of an operation but its params. `text` is the key's, if it is to be kept beside a block.
-pub(super) fn put_operation(batch: &mut Vec<u8>, operation: &Operation, text: &[u8]) {
+/// What few operations have. An offset leads from the key's index in the call to another key's, and is 0 for one
+/// that is not named.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Rare {
+    pub companion: i16,
+    pub receipt: Option<(i16, Receipt)>,
+    /// The offset of the key under each algorithm, if they are to be looked for.
+    pub others: Option<[i16; 5]>,
+    /// The key's text, if that is to be kept beside a block.
+    pub text: Vec<u8>,
+    pub known: Option<Box<Known>>,
+}
+
+/// All of an operation but its params.
+pub(super) fn put_operation(batch: &mut Vec<u8>, operation: &Operation, rare: Option<&Rare>) {
+    let issued = |issued: Issued, time| [issued.serial, issued.is_late.into(), time];
     let (name, arguments): (_, &[u64]) = match operation.action {
         Action::Take => ("take", &[]),
         Action::Probe => ("probe", &[]),
         Action::Peek | Action::Report(..) => ("peek", &[]),
         Action::Force => ("force", &[]),
-        Action::Backdate(age) => ("backdate", &[age]),
-        Action::Refund(ticket) => ("refund", &[ticket.at, ticket.mark]),
-        Action::Uncharge(age) => ("uncharge", &[age]),
-        Action::Confirm(_) => ("confirm", &[]),
-        Action::Reset => ("reset", &[]),
-        Action::Block(time) => ("block", &[time]),
-        Action::BlockAtLeast(time) => ("block_at_least", &[time]),
-        Action::Unblock => ("unblock", &[]),
+        Action::Backdate(past) => ("backdate", &[past.age, past.at, past.lineage]),
+        Action::Refund(ticket) => ("refund", &[0, ticket.at, ticket.lineage, ticket.position]),
+        Action::Uncharge(past) => ("uncharge", &[past.age, past.at, past.lineage]),
+        Action::Confirm => ("confirm", &[]),
+        Action::Reset(at) => ("reset", &issued(at, 0)),
+        Action::Block(time, at) => ("block", &issued(at, time)),
+        Action::Unblock(at) => ("unblock", &issued(at, 0)),
         Action::Grant => ("grant", &[]),
-        Action::Restore(it) => {
-            let [one, other] = it.charges;
-            (
-                "restore",
-                &[
-                    it.seen_at,
-                    one.cost,
-                    one.age,
-                    other.cost,
-                    other.age,
-                    it.blocked_for,
-                    it.grant,
-                    it.grant_for,
-                    it.pending,
-                ],
-            )
-        }
+        Action::Merge => (
+            "merge",
+            &rare.and_then(|rare| rare.known.as_deref()).map(known_numbers).unwrap_or_default(),
+        ),
         Action::Lease(life) => ("lease", &[life]),
-        Action::Renew(ticket) => ("renew", &[ticket.mark]),
-        Action::Hold(ticket) => ("hold", &[ticket.mark]),
+        Action::Renew(ticket) => ("renew", &[ticket.position]),
+        Action::Hold(ticket) => ("hold", &[ticket.position]),
     };
     put_name(batch, name);
     batch.put_u8(operation.keeps_longer_period().into());
     put_doubles(batch, &[operation.cost, operation.need, operation.max_wait]);
+    batch.put_u8(rare.is_some().into());
+    let Some(Rare { companion, receipt, others, text, known }) = rare else { return };
+
+    let (offset, receipt) = receipt.unwrap_or_default();
+    [*companion, offset].into_iter().for_each(|offset| batch.put_i16_le(offset));
+    put_doubles(batch, &[receipt.number, receipt.previous]);
+    put_name(batch, itoa::Buffer::new().format(receipt.keep_for.div_ceil(SECOND)));
+    batch.put_u8(others.map_or(0, |others| 2 * others.len() as u8));
+    others.iter().flatten().for_each(|&offset| batch.put_i16_le(offset));
     batch.put_u16_le(text.len() as u16);
     batch.put_slice(text);
+    let mut ledger = Vec::new();
+    let known_ledger = known.as_ref().and_then(|known| known.snapshot.ledger.as_ref());
+    known_ledger.inspect(|it| it.write(|number| ledger.put_f64_le(number as f64)));
+    batch.put_u32_le(ledger.len() as u32);
+    batch.put_slice(&ledger);
     batch.put_u8(arguments.len() as u8);
     put_doubles(batch, arguments);
+}
+
+fn known_numbers(Known { snapshot, charges: [older, newer], .. }: &Known) -> [u64; 13] {
+    let Snapshot {
+        at, width, blocked_for, grant, grant_for, pending, blocks, lifted, seen, ..
+    } = *snapshot;
+    [
+        at,
+        width,
+        blocked_for,
+        grant,
+        grant_for,
+        pending,
+        blocks,
+        lifted,
+        seen,
+        older.cost,
+        older.age,
+        newer.cost,
+        newer.age,
+    ]
 }

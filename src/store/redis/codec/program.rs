@@ -19,7 +19,7 @@ pub(super) struct Program {
 pub(super) static PROGRAM: LazyLock<Program> = LazyLock::new(|| {
     let mut modules = String::new();
     for (name, module) in
-        files!["bucket", "window", "log", "slots", "amend", "extras", "old_bucket"]
+        files!["bucket", "window", "log", "slots", "amend", "extras", "ledger", "merge"]
     {
         // Writing to a string cannot fail.
         let _ = writeln!(modules, "if module_name == '{name}' then\n{module}end");

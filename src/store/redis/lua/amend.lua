@@ -1,69 +1,26 @@
--- The operations that decide no request: the Lua form of `amend` and `restore` in key_state.rs.
+-- The operations that decide no request: the Lua form of `amend` in key_state.rs, and of `run_beside` in
+-- with_ledger.rs.
 --
 -- Times are microseconds since the epoch, and durations are nanoseconds, as in Rust.
 
 local max = math.max
 
--- The least time for which a restore is remembered, so that it outlasts the other nodes' restores.
-local RESTORED_FOR = 10e9
-
-local function end_of_period(params)
-  return params.algorithm.end_of_period and params.algorithm.end_of_period() or now + params.period * 1e6
+-- An admin action's first two arguments are its serial, and 1 if it is late. These are the methods of `Issued`.
+local function follows(arguments, earlier)
+  return arguments[2] == 0 or arguments[1] >= earlier
 end
 
--- Whether `restore` counts in place of `earlier`: it was seen later, or else it knows of more.
-local function outranks(restore, earlier)
-  if restore.seen_at ~= earlier.seen_at then return restore.seen_at > earlier.seen_at end
-  local more = restore.cost + restore.other_cost - (earlier.cost + earlier.other_cost)
-  return more > 0 or more == 0 and restore.blocked > 0 and earlier.blocked == 0
+local function after(arguments, earlier)
+  return arguments[2] == 1 and arguments[1] or max(arguments[1], earlier + 1)
 end
 
--- Adds what a node remembers to what has been counted since the loss. Returns what is left of the block.
-local function restore(params, extras, blocked, arguments)
-  local seen_at, cost, age, other_cost, other_age, blocked_for, grant, grant_for, pending = unpack(arguments)
-  local algorithm, earlier = params.algorithm, extras.restored
-  local restored = {
-    seen_at = seen_at, cost = cost, age = age, other_cost = other_cost, other_age = other_age,
-    blocked = blocked_for, grant = grant, at = now,
-  }
-  if earlier and not outranks(restored, earlier) then return blocked end
-  -- Adding comes first. Refunds may have left less than the earlier restore brought, and no count goes below zero.
-  algorithm.backdate(params, cost, age)
-  algorithm.backdate(params, other_cost, other_age)
-  if earlier then
-    local since = max(now - earlier.at, 0) * 1000
-    algorithm.undo_backdate(params, earlier.cost, earlier.age + since)
-    algorithm.undo_backdate(params, earlier.other_cost, earlier.other_age + since)
-    if blocked <= earlier.blocked - since then blocked = 0 end
-    if extras.grant then extras.grant.given = max(extras.grant.given - earlier.grant, 0) end
-  end
-  blocked = max(blocked, blocked_for)
-  if blocked > 0 and not extras.blocks then extras:count_block(params, 1, blocked) end
-  -- An earlier restore's pending cost is not taken out. Too much of it only puts off a block.
-  if pending > 0 then extras:add_pending(pending) end
-  if grant > 0 then extras:add_grant(grant, now + grant_for / 1000) end
-  local matters_for = max((algorithm.busy_for(params)), blocked, grant_for, RESTORED_FOR)
-  restored.ends = max(now + matters_for / 1000, end_of_period(params))
-  extras.restored = restored
-  return blocked
-end
-
--- Returns what is left of the block, how much passed (a lease's tokens, or else 1 or 0), and the ticket's mark.
-return function(operation, extras, blocked)
-  local params, action, cost, arguments = operation.params, operation.action, operation.cost, operation.arguments
-  local algorithm = params.algorithm
-  if not algorithm.refund then algorithm:add_amendments() end
-
+-- Returns what is left of the block, how much passed (a lease's tokens, or else 1 or 0), and the ticket's position.
+local function amend(operation, extras, blocked)
+  local params, action, cost = operation.params, operation.action, operation.cost
+  local algorithm, arguments, order = amendable(params.algorithm), operation.rare.arguments, extras.order
   if action == 'refund' then
-    local charged_at, mark = arguments[1], arguments[2]
-    local age = max(now - charged_at, 0) * 1000
-    cost = extras:give_back(cost, age)
-    -- A restored log has the cost, but maybe not in the entry that the ticket names.
-    if params.kind == 'log' and extras.restored then
-      algorithm.uncharge(params, cost, age)
-    else
-      algorithm.refund(params, cost, age, mark)
-    end
+    local age = max(now - arguments[2], 0) * 1000
+    algorithm.refund(params, extras:give_back(cost, age), age, arguments[4], arguments[3] > 0)
   elseif action == 'confirm' then
     extras:settle_pending(cost)
   elseif action == 'force' then
@@ -73,29 +30,73 @@ return function(operation, extras, blocked)
   elseif action == 'uncharge' then
     algorithm.uncharge(params, extras:give_back(cost, arguments[1]), arguments[1])
   elseif action == 'lease' then
-    if blocked > 0 then return blocked, 0, 0 end
+    if blocked > 0 then
+      return blocked, 0, 0
+    end
     local unit, from_grant = max(operation.need, 1), math.min(extras:grant_left(), cost)
     from_grant = from_grant - from_grant % unit
     extras:spend_grant(from_grant)
     return 0, from_grant + algorithm.lease(cost - from_grant, unit, arguments[1]), 0
   elseif action == 'renew' or action == 'hold' then
-    local mark = arguments[1]
-    return blocked, (not algorithm.renew or algorithm.renew(params, mark, action == 'hold')) and 1 or 0, mark
+    local fence = arguments[1]
+    return blocked, (not algorithm.renew or algorithm.renew(params, fence, action == 'hold')) and 1 or 0, fence
   elseif action == 'reset' then
-    blocked = 0
-    extras:reset()
+    if follows(arguments, order.blocked) then
+      blocked, extras.blocks = extras:lift(params, blocked, after(arguments, order.blocked)), nil
+    end
+    if follows(arguments, order.granted) then
+      extras.grant = nil
+    end
+    order.reset, extras.pending = max(order.reset, arguments[1]), nil
     algorithm.reset(params)
-  elseif action == 'block' then
-    blocked = arguments[1]
-  elseif action == 'block_at_least' and arguments[1] > blocked then
-    extras:count_block(params, blocked == 0 and 1 or 0, arguments[1])
-    blocked = arguments[1]
-  elseif action == 'unblock' then
-    blocked = 0
+  elseif action == 'block' and follows(arguments, order.lifted) then
+    blocked = extras:block(params, blocked, arguments[3], cost, after(arguments, order.lifted))
+  elseif action == 'unblock' and follows(arguments, order.blocked) then
+    blocked = extras:lift(params, blocked, after(arguments, order.blocked))
   elseif action == 'grant' and params.kind ~= 'slots' then
-    extras:add_grant(cost, end_of_period(params))
-  elseif action == 'restore' then
-    blocked = restore(params, extras, blocked, arguments)
+    local ends = algorithm.show and algorithm.fields() or now + params.period / 1000
+    extras:add_grant(cost, ends)
+    order.granted, order.ends = serial(), max(order.ends, ends)
   end
   return blocked, 1, 0
+end
+
+local COUNTERS = {
+  force = 'charged', backdate = 'charged', lease = 'charged', refund = 'refunded', uncharge = 'refunded',
+  grant = 'granted',
+}
+
+-- The same as `amend`, for a key that may have a ledger. `own` is then the operation's period.
+return function(operation, extras, blocked, ledger, own)
+  if not ledger then
+    return amend(operation, extras, blocked)
+  end
+  local Ledger, action, arguments = require('ledger'), operation.action, operation.rare.arguments
+  local time, lineage = now, 0
+  if action == 'refund' or action == 'backdate' or action == 'uncharge' then
+    time = arguments[2] > 0 and math.min(arguments[2], now) or now - math.floor(arguments[1] / 1000)
+    lineage = arguments[3]
+  end
+  local is_done = action == 'reset' and arguments[2] == 1 and arguments[1] <= ledger.reset or
+    lineage > 0 and lineage < ledger.reset
+  local passes, position = 1, 0
+  if not is_done then
+    blocked, passes, position = amend(operation, extras, blocked)
+  end
+  if action == 'reset' and not is_done then
+    ledger.reset = after(arguments, ledger.lineage)
+  elseif action == 'lease' then
+    ledger.last_width = own.width
+  end
+  if action == 'grant' or ledger.lineage < ledger.reset then
+    Ledger.start_lineage(ledger)
+  end
+  if COUNTERS[action] then
+    local amount = action == 'lease' and passes or operation.cost
+    Ledger.add(ledger, own, operation.params, time, lineage, COUNTERS[action], amount)
+  end
+  if operation.params.algorithm.show then
+    Ledger.show(ledger, own, operation.params, extras)
+  end
+  return blocked, passes, position
 end

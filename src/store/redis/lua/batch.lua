@@ -10,12 +10,12 @@ local replies, replied = { false }, 0
 
 local at = unpack_from('<I4', batch)
 while at <= #batch do
-  local jobs, times, size, position, index, step
+  local jobs, times, size, offset, index, step
   jobs, times, size, at = unpack_from('<HHH', batch, at)
 
   if size == 1 then
-    position, index, step, at = unpack_from(MEMBER, batch, at)
-    local operation = decoded[position] or read_operation(position)
+    offset, index, step, at = unpack_from(MEMBER, batch, at)
+    local operation = decoded[offset] or read_operation(offset)
     local action = operation.action
     for job = replied + 1, replied + jobs do
       replies[job], index = apply(operation, index, action, times), index + step
@@ -24,8 +24,8 @@ while at <= #batch do
   else
     local members = {}
     for place = 1, size do
-      position, index, step, at = unpack_from(MEMBER, batch, at)
-      local operation = decoded[position] or read_operation(position)
+      offset, index, step, at = unpack_from(MEMBER, batch, at)
+      local operation = decoded[offset] or read_operation(offset)
       members[place] = {
         operation = operation, index = index - step, step = step, value = false, ttl = false,
         probe = operation.action == 'peek' and 'peek' or 'probe',

@@ -1,6 +1,6 @@
 -- The token bucket, the leaky bucket and warm-up: the Lua form of bucket.rs. key_state.lua calls it.
 
-local TAG, LAYOUT, SIZE, TRAILER_SIZE = 0xB171, '<Hdddddd', 50, 40
+local TAG, LAYOUT, SIZE = 0xB171, '<Hdddddd', 50
 local TICKS_PER_NANO, MAX_DEBT = 16, 2 ^ 62
 
 -- The stored state: the ticks until the bucket is full, the ticks between two tokens that those are counted
@@ -15,7 +15,7 @@ local function load(value)
     return now, 0, 0
   end
   local size = #value
-  if size ~= SIZE and size ~= SIZE + TRAILER_SIZE then return nil end
+  if size < SIZE then return nil end
   local tag, stamp, blocked, expires
   tag, stamp, blocked, expires, debt, interval, warm_up_left = unpack_from(LAYOUT, value)
   return tag == TAG and stamp, blocked, expires, size > SIZE and string.sub(value, SIZE + 1)
@@ -30,7 +30,7 @@ end
 local IDLE_INTERVALS = 10
 
 local function advance(params, elapsed, keeps_longer)
-  local ticks, new_interval, warm_up, grown = elapsed * TICKS_PER_NANO, params.span, params.warm_up, 0
+  local ticks, new_interval, warm_up, grown = elapsed * TICKS_PER_NANO, params.interval, params.warm_up, 0
   if warm_up == 0 then
     warm_up_left, burst = 0, params.kind == 'leaky' and 1 or params.burst
     if keeps_longer and interval > new_interval and debt > ticks then new_interval = interval end
@@ -44,7 +44,7 @@ local function advance(params, elapsed, keeps_longer)
       warm_up_left = math.max(before - math.floor(math.min(ticks, debt + interval) / TICKS_PER_NANO), 0)
     end
     local warmth = 1 - warm_up_left / warm_up
-    if warm_up_left > 0 then new_interval = math.floor(params.span * 3 / (1 + 2 * warmth)) end
+    if warm_up_left > 0 then new_interval = math.floor(params.interval * 3 / (1 + 2 * warmth)) end
     burst = math.max(math.ceil(params.burst * warmth), 1)
     grown = burst - math.max(math.ceil(params.burst * (1 - before / warm_up)), 1)
   end
@@ -68,7 +68,7 @@ local function wait(_, need)
   return excess > 0 and math.ceil(excess / TICKS_PER_NANO) or 0
 end
 
--- The mark is the debt, and so tells when this charge will have drained.
+-- The position is the debt, and so tells when this charge will have drained.
 local function spend(cost)
   debt = debt + interval * cost
   if debt > MAX_DEBT then debt = MAX_DEBT end
@@ -84,18 +84,18 @@ local function usage()
   return debt, interval, warm_up_left
 end
 
--- Gives the module the functions that no request needs. amend.lua calls it.
+-- Gives the module the functions that no request needs. 
 local function add_amendments(Bucket)
   local floor, min, max = math.floor, math.min, math.max
 
-  function Bucket.refund(params, cost, age, mark)
+  function Bucket.refund(params, cost, age, position)
     local ticks, capacity = age * TICKS_PER_NANO, interval * burst
     -- Once the bucket has moved to a slower quota, a charge that has drained is no part of its debt.
-    local slowed = params.warm_up == 0 and interval > params.span
-    local lapsed = ticks >= (slowed and mark or max(capacity, mark))
+    local slowed = params.warm_up == 0 and interval > params.interval
+    local lapsed = ticks >= (slowed and position or max(capacity, position))
     -- Those queued behind a waiter keep their turns, so its gap cannot be handed out again.
-    local queued = params.kind == 'leaky' or mark > capacity
-    local ahead_of_others = queued and debt > max(capacity, mark - ticks)
+    local queued = params.kind == 'leaky' or position > capacity
+    local ahead_of_others = queued and debt > max(capacity, position - ticks)
     if not lapsed and not ahead_of_others then debt = max(debt - interval * cost, 0) end
   end
 
@@ -103,12 +103,20 @@ local function add_amendments(Bucket)
     debt = min(debt + max(interval * cost - age * TICKS_PER_NANO, 0), MAX_DEBT)
   end
 
-  function Bucket.undo_backdate(_, cost, age)
-    debt = max(debt - max(interval * cost - age * TICKS_PER_NANO, 0), 0)
+  -- Less than half a token is rounding.
+  function Bucket.raise(_, _, _, cost, age)
+    local known = min(interval * cost - age * TICKS_PER_NANO, MAX_DEBT)
+    local is_lower = known > debt + interval / 2
+    debt = is_lower and known or debt
+    return is_lower
+  end
+
+  function Bucket.counted_after(elapsed)
+    return min(math.ceil(max(debt - elapsed * TICKS_PER_NANO, 0) / max(interval, 1)), 2 ^ 53)
   end
 
   function Bucket.uncharge(params, cost, age)
-    if age * TICKS_PER_NANO < params.span * max(cost, params.burst) then debt = max(debt - interval * cost, 0) end
+    if age * TICKS_PER_NANO < params.interval * max(cost, params.burst) then debt = max(debt - interval * cost, 0) end
   end
 
   -- Charges the tokens as if they were spent at the end of their life, the latest they can be.

@@ -6,6 +6,11 @@ local call, pack, unpack_from, keys = redis.call, struct.pack, struct.unpack, KE
 -- Microseconds since the epoch. ARGV[2] is a manual clock's time.
 local now = ARGV[2] and tonumber(ARGV[2]) or server_time()
 
+-- The serial at which the node sent this call; see clock.rs.
+local function serial()
+  return (unpack_from('<d', ARGV[1], 5))
+end
+
 -- A TTL in seconds for a state that matters for `busy_for` nanoseconds, and the time until which that is sure to
 -- last, since Redis may count it from a moment ago. Leaving a TTL alone makes a write much cheaper, so a key that is
 -- in use gets up to an hour more than it needs.
@@ -34,4 +39,12 @@ local function write(index, value, ttl)
   end
   values[index] = value
   return true
+end
+
+-- An algorithm's module, with the functions that no request needs.
+local function amendable(algorithm)
+  if not algorithm.refund then
+    algorithm:add_amendments()
+  end
+  return algorithm
 end

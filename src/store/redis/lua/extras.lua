@@ -1,15 +1,13 @@
 -- The parts of a key's state that few keys have: the Lua form of extras.rs. A part that a key lacks is nil.
 --
---   grant          given, spent, from, ends: extra quota, which is spent before the key's own
---   bucket_tokens  what old_bucket.lua last wrote
---   pending        count, ends: the cost of the requests whose responses are not known yet
---   blocks         count, ends: how many blocks the key has had without a day between them
---   restored       the restore that counts so far; see amend.lua
---   shorter        the window of a shorter period than the key's main one; see window.lua
---   text           the key's text, kept beside a block so that it can be listed
+--   grant    given, spent, from, ends: extra quota, which is spent before the key's own
+--   pending  count, ends: the cost of the requests whose responses are not known yet
+--   blocks   count, ends: how many blocks the key has had without a day between them
+--   order    blocked, lifted, granted, reset, ends: the serials of the last of those; every key has this part
+--   shorter  the window of a key's second period, as version 0.2 stored it; it is only read, into a ledger
+--   text     the key's text, kept beside a block so that it can be listed
 --
--- Any operation must see the first two, so they are a trailer on the key's own state. The rest are in a
--- companion key, which leaves the state as nodes of version 0.1 read it.
+-- Any operation must see the grant, so it is a trailer on the key's own state. The rest are in a companion key.
 --
 -- Times are microseconds since the epoch, and durations are nanoseconds, as in Rust.
 
@@ -26,49 +24,41 @@ Extras.__index = Extras
 
 local function unless_over(part) return part.ends > now and part or nil end
 
--- Returns false if the companion is not ours.
-local function read_companion(extras, value, key_exists)
-  if #value < COMPANION_SIZE then return false end
-  local pending, blocks, restored, shorter, tag = {}, {}, {}, {}
-  tag, pending.count, pending.ends, blocks.count, blocks.ends,
-    restored.seen_at, restored.cost, restored.age, restored.other_cost, restored.other_age,
-    restored.blocked, restored.grant, restored.at, restored.ends,
-    shorter.ends, shorter.width, shorter.count, shorter.last, shorter.nearest = unpack_from(COMPANION, value)
-  extras.pending, extras.blocks, extras.restored = unless_over(pending), unless_over(blocks), unless_over(restored)
-  -- Deleting a key by hand must not leave its shorter window in force.
-  extras.shorter = key_exists and shorter.width > 0 and shorter or nil
-  extras.text = string.sub(value, COMPANION_SIZE + 1)
-  return tag == TAG
-end
-
--- The extras of the key at `index`, or nil if its companion is not ours.
-function Extras.load(operation, index, trailer, key_exists)
-  local extras = setmetatable({}, Extras)
+-- The extras in a key's companion and its trailer, either of which may be missing; nil if the companion is not ours.
+function Extras.load(companion, trailer)
+  local order = { blocked = 0, lifted = 0, granted = 0, reset = 0, ends = 0 }
+  local extras = setmetatable({ order = order }, Extras)
   if trailer then
-    local grant, tokens = {}
-    grant.given, grant.spent, grant.from, grant.ends, tokens = unpack_from(TRAILER, trailer)
+    local grant = {}
+    grant.given, grant.spent, grant.from, grant.ends = unpack_from(TRAILER, trailer)
     extras.grant = unless_over(grant)
-    extras.bucket_tokens = tokens >= 0 and operation.old_bucket ~= 0 and tokens or nil
   end
-  local companion = operation.companion ~= 0 and values[index + operation.companion]
-  return (not companion or read_companion(extras, companion, key_exists)) and extras or nil
+  if not companion then
+    return extras
+  end
+  local stored = #companion >= COMPANION_SIZE and { unpack_from(COMPANION, companion) }
+  if not stored or stored[1] ~= TAG then
+    return nil
+  end
+  extras.pending = unless_over({ count = stored[2], ends = stored[3] })
+  extras.blocks = unless_over({ count = stored[4], ends = stored[5] })
+  if stored[14] > now then
+    order.lifted, order.blocked, order.granted, order.reset = stored[6], stored[8], stored[10], stored[11]
+    order.ends = stored[14]
+  end
+  extras.shorter = stored[16] > 0 and { unpack(stored, 15, 18) } or nil
+  extras.text = string.sub(companion, COMPANION_SIZE + 1)
+  return extras
 end
 
-local NONE = {
-  count = 0, ends = 0, given = 0, spent = 0, from = 0, width = 0, last = 0, nearest = 0,
-  seen_at = 0, cost = 0, age = 0, other_cost = 0, other_age = 0, blocked = 0, grant = 0, at = 0,
-}
+local NONE = { count = 0, ends = 0, given = 0, spent = 0 }
 
 local function write_companion(extras, index, text, busy_for)
-  local pending, blocks = extras.pending or NONE, extras.blocks or NONE
-  local restored, shorter = extras.restored or NONE, extras.shorter or NONE
-  local ends = max(pending.ends, blocks.ends, restored.ends)
-  if text ~= '' or extras.shorter then ends = max(ends, now + busy_for / 1000) end
+  local pending, blocks, order = extras.pending or NONE, extras.blocks or NONE, extras.order
+  local ends = max(pending.ends, blocks.ends, order.ends, text ~= '' and now + busy_for / 1000 or 0)
   if ends > now then
     local value = pack(COMPANION, TAG, pending.count, pending.ends, blocks.count, blocks.ends,
-      restored.seen_at, restored.cost, restored.age, restored.other_cost, restored.other_age,
-      restored.blocked, restored.grant, restored.at, restored.ends,
-      shorter.ends, shorter.width, shorter.count, shorter.last, shorter.nearest)
+      order.lifted, 0, order.blocked, 0, order.granted, order.reset, 0, 0, order.ends, 0, 0, 0, 0, 0)
     write(index, value .. text, (new_ttl((ends - now) * 1000)))
   elseif values[index] then
     call('DEL', keys[index])
@@ -76,29 +66,27 @@ local function write_companion(extras, index, text, busy_for)
   end
 end
 
--- Writes the companion, if it is named. Returns the state's trailer, or nil if it needs none, and `busy_for`
--- raised to how long the state is needed for these extras.
-function Extras:save(operation, index, blocked, busy_for)
-  local grant = self.grant or NONE
-  busy_for = max(busy_for, (max(grant.ends, (self.shorter or NONE).ends) - now) * 1000)
-  if operation.companion ~= 0 then
-    local text = blocked > 0 and (operation.text or self.text) or ''
-    write_companion(self, index + operation.companion, text, busy_for)
+-- Writes the companion, if it is named. Returns the grant's trailer if there is one, and `busy_for` raised to how
+-- long the state is needed for that.
+function Extras:save(rare, index, blocked, busy_for)
+  local grant = self.grant
+  if rare and rare.companion ~= 0 then
+    write_companion(self, index + rare.companion, blocked > 0 and (rare.text or self.text) or '', busy_for)
   end
-  if not (self.grant or self.bucket_tokens) then return nil, busy_for end
-  return pack(TRAILER, grant.given, grant.spent, grant.from, grant.ends, self.bucket_tokens or -1), busy_for
+  if not grant then
+    return nil, busy_for
+  end
+  return pack(TRAILER, grant.given, grant.spent, grant.from, grant.ends, -1), max(busy_for, (grant.ends - now) * 1000)
 end
 
--- A snapshot's numbers for the grant, the pending cost and the count of blocks.
+function Extras:block_count()
+  return (self.blocks or NONE).count
+end
+
+-- A snapshot's numbers for the grant, the pending cost, the count of blocks and the last lifting of one.
 function Extras:snapshot()
   local grant_for = max((self.grant or NONE).ends - now, 0) * 1000
-  return self:grant_left(), grant_for, (self.pending or NONE).count, (self.blocks or NONE).count
-end
-
-function Extras:reset()
-  self.grant, self.pending, self.blocks = nil, nil, nil
-  -- A restore that is still on its way must not bring back what is reset now.
-  self.restored = self.restored and setmetatable({ seen_at = now + 1, ends = self.restored.ends }, { __index = NONE })
+  return self:grant_left(), grant_for, (self.pending or NONE).count, self:block_count(), self.order.lifted
 end
 
 function Extras:grant_left()
@@ -157,21 +145,31 @@ function Extras:wait(params, need)
   return (granted == 0 or now + wait / 1000 < self.grant.ends) and wait or params.algorithm.wait(params, need)
 end
 
--- Counts `count` more blocks, the last of which lasts for `length`, if the rule's blocks grow.
-function Extras:count_block(params, count, length)
-  count = (self.blocks or NONE).count + count
-  if params.blocks and params.blocks[2] and count > 0 then
+-- Blocks the key for at least `length`, and returns what is then left of its block. `repeats` is added to the count
+-- of its blocks, unless it is `blocked` already.
+function Extras:block(params, blocked, length, repeats, at_serial)
+  local order, count = self.order, self:block_count() + (blocked == 0 and repeats or 0)
+  if length > blocked and params.blocks and params.blocks[2] and count > 0 then
     self.blocks = { count = count, ends = now + length / 1000 + DAY }
   end
+  order.blocked, order.ends = max(order.blocked, at_serial), max(order.ends, now + length / 1000)
+  return max(blocked, length)
+end
+
+-- Ends the block, and returns what is left of it: nothing.
+function Extras:lift(params, blocked, at_serial)
+  local order = self.order
+  local matters_for = max(blocked, params.blocks and params.blocks[1] or 0, min(2 * params.period, DAY * 1000))
+  order.lifted, order.ends = max(order.lifted, at_serial), max(order.ends, now + matters_for / 1000)
+  return 0
 end
 
 -- The length of the block that a refusal for `wait` starts, or 0 if only pending charges are in its way. The
 -- block lasts at least as long as the wait, so that a try in between cannot start another.
 function Extras:start_block(params, need, wait)
   if wait_with_spare(params, need, self:grant_left() + (self.pending or NONE).count) == 0 then return 0 end
-  local length = max(params.blocks[min((self.blocks or NONE).count + 1, #params.blocks)], wait)
-  self:count_block(params, 1, length)
-  return length
+  local length = max(params.blocks[min(self:block_count() + 1, #params.blocks)], wait)
+  return self:block(params, 0, length, 1, serial())
 end
 
 return Extras

@@ -6,7 +6,7 @@
 
 local format, floor, min, max = string.format, math.floor, math.min, math.max
 
-local TAG, LAYOUT, SIZE, TRAILER_SIZE = 0x1171, '<Hddddddd', 58, 40
+local TAG, LAYOUT, SIZE = 0x1171, '<Hddddddd', 58
 -- An entry is its time and its cost. REMOVED stands in for one until LREM takes it out.
 local ENTRY, MAX_COST, REMOVED = '<dI4', 2 ^ 32 - 1, 'removed'
 local MAX_LOG, MAX_ENTRIES = 100000, 200000
@@ -38,7 +38,7 @@ function Log.load(_, name)
     time, period, total, newest = 0, 0, 0, 0
     return now, 0, 0
   end
-  if #exists ~= SIZE and #exists ~= SIZE + TRAILER_SIZE then return nil end
+  if #exists < SIZE then return nil end
   local tag, stamp, blocked, expires
   tag, stamp, blocked, expires, time, period, total, newest = unpack_from(LAYOUT, exists)
   return tag == TAG and stamp, blocked, expires, #exists > SIZE and string.sub(exists, SIZE + 1)
@@ -130,7 +130,7 @@ end
 
 -- Returns whether the state must be saved, even if the operation changes nothing.
 function Log.advance(params, elapsed, keeps_longer)
-  local span, old_period, changed = params.span / 1000, period, false
+  local span, old_period, changed = params.period / 1000, period, false
   time = period == 0 and now or time + elapsed / 1000
   local horizon = time - (keeps_longer and period or min(period, span))
   if horizon < time - span and total > MAX_LOG and length() > MAX_LOG then
@@ -153,12 +153,12 @@ end
 function Log.wait(params, need)
   local excess, turn = used + need - params.burst, newest
   if excess >= used and excess > 0 then
-    turn = newest + params.span / 1000
+    turn = newest + params.period / 1000
   elseif excess > 0 then
     local index, costs, at = first, 0, nil
     if excess <= 2 or total ~= length() then index, costs, at = walk(first, 0, excess, MAX_WALK) end
     -- Entries that were not read cost 1 or more, so this is never too early.
-    turn = max((at or entry(min(index + excess - costs - 1, length()))) + params.span / 1000, newest)
+    turn = max((at or entry(min(index + excess - costs - 1, length()))) + params.period / 1000, newest)
   end
   return max(turn - time, 0) * 1000
 end
@@ -173,12 +173,12 @@ local function append(at, cost)
   return true
 end
 
--- The mark is the entry's time.
+-- The position is the entry's time.
 function Log.spend(cost, wait)
-  local mark = max(newest, time + wait / 1000)
+  local position = max(newest, time + wait / 1000)
   cost = min(cost, MAX_COST)
-  if cost > 0 and append(mark, cost) then used, oldest = used + cost, oldest or mark end
-  return mark
+  if cost > 0 and append(position, cost) then used, oldest = used + cost, oldest or position end
+  return position
 end
 
 function Log.busy_for()
@@ -187,20 +187,20 @@ end
 
 function Log.usage(params)
   if not oldest then return 0, 0, 0 end
-  return used, (oldest - time) * 1000 + params.span, (newest - time) * 1000 + params.span
+  return used, (oldest - time) * 1000 + params.period, (newest - time) * 1000 + params.period
 end
 
 function Log.puts_off(action)
-  return budget <= 0 and (action == 'refund' or action == 'uncharge' or action == 'backdate' or action == 'restore')
+  return budget <= 0 and (action == 'refund' or action == 'uncharge' or action == 'backdate' or action == 'merge')
 end
 
--- Adds the functions that no request needs. amend.lua calls it.
+-- Adds the functions that no request needs. 
 function Log.add_amendments()
   -- Reads the log's ends again after entries were put in or taken out.
   local function survey(params)
     if total == 0 then return clear() end
     head, newest, oldest, first, used = nil, entry(-1), entry(1), 1, total
-    local horizon = time - params.span / 1000
+    local horizon = time - params.period / 1000
     if oldest <= horizon then count_since(horizon) end
   end
 
@@ -224,8 +224,15 @@ function Log.add_amendments()
     return cost
   end
 
-  function Log.refund(params, cost, _, mark)
-    if total > 0 and take_out(index_after(mark), mark, cost) < cost then survey(params) end
+  function Log.refund(params, cost, age, position, has_ledger)
+    local rest = total > 0 and take_out(index_after(position), position, cost) or cost
+    if rest < cost then
+      survey(params)
+    end
+    if has_ledger then
+      -- A merge may have put the cost into another entry than the one that the ticket names.
+      Log.uncharge(params, rest, age)
+    end
   end
 
   -- The age is only about right, so this starts from the nearest entry on either side.
@@ -239,7 +246,17 @@ function Log.add_amendments()
     survey(params)
   end
 
-  Log.undo_backdate = Log.uncharge
+  function Log.raise(params, older_cost, older_age, cost, age)
+    older_cost, cost = older_age < params.period and older_cost or 0, age < params.period and cost or 0
+    local missing = max(older_cost + cost - used, 0)
+    Log.backdate(params, min(cost, missing), age)
+    Log.backdate(params, min(older_cost, max(missing - cost, 0)), older_age)
+    return missing > 0
+  end
+
+  function Log.counted_after(elapsed)
+    return (newest + period - time) * 1000 > elapsed and total or 0
+  end
 
   function Log.backdate(params, cost, age)
     if cost == 0 or age >= period * 1000 then return end
@@ -265,7 +282,7 @@ function Log.add_amendments()
 
   function Log.reset(params)
     clear()
-    period = params.span / 1000
+    period = params.period / 1000
   end
 end
 

@@ -2,7 +2,7 @@
 
 local batch = ARGV[1]
 
--- The params and the operations that have been read, by their position in the batch.
+-- The params and the operations that have been read, by their offset in the batch.
 local decoded = {}
 
 -- Reads `count` doubles. Returns them, and where the next field starts.
@@ -13,32 +13,48 @@ end
 
 -- The Lua form of params.rs. `blocks` is the length of a key's first block and of its repeats, and `starts`
 -- the starts of a calendar's windows around the present. Each is nil if the rule has none.
-local function read_params(position)
-  local module, kind, burst, span, warm_up, period, counts_responses, several_periods, anchored, block_count,
-    start_count, at = unpack_from('<ssddddBBBBB', batch, position)
+local function read_params(offset)
+  local module, kind, burst, interval, period, warm_up, flags, block_count, start_count, at =
+    unpack_from('<ssddddBBB', batch, offset)
   local params = {
-    algorithm = require(module), kind = kind, burst = burst, span = span, warm_up = warm_up, period = period,
+    algorithm = require(module), kind = kind, burst = burst, interval = interval, period = period, warm_up = warm_up,
   }
-  if counts_responses == 1 then params.counts_responses = true end
-  if several_periods == 1 then params.several_periods = true end
-  if anchored == 1 then params.anchored = true end
-  if block_count > 0 then params.blocks, at = read_list(block_count, at) end
-  if start_count > 0 then params.starts = read_list(start_count, at) end
-  decoded[position] = params
+  if flags > 0 then
+    params.counts_responses, params.several_periods = flags % 2 == 1, flags % 4 >= 2
+    params.anchored, params.keeps_ledger = flags % 8 >= 4, flags >= 8
+  end
+  if block_count > 0 then
+    params.blocks, at = read_list(block_count, at)
+  end
+  if start_count > 0 then
+    params.starts = read_list(start_count, at)
+  end
+  decoded[offset] = params
   return params
 end
 
--- The Lua form of operation.rs. `companion` and `old_bucket` lead from a key's index in KEYS to the keys that go
--- with it, and are 0 if those are not named. `text` is the key's, if it is to be kept beside a block.
-local function read_operation(position)
-  local params, companion, old_bucket, action, keeps_longer, cost, need, max_wait, text, argument_count, at =
-    unpack_from('<I4hhsBdddHc0B', batch, position)
+-- The Lua form of operation.rs. What few operations have is in `rare`:
+--
+--   companion, receipt  lead from a key's index in KEYS to the keys that go with it, and are 0 if those are not named
+--   others              the same for its key under each algorithm, packed; empty unless a node first meets the key
+--   number, previous    a settlement's own number, and that of the one which must have run before it
+--   keep_for            the seconds for which its receipt is kept
+--   text                the key's, if it is to be kept beside a block
+--   ledger, arguments   the action's
+local function read_operation(offset)
+  local params, action, keeps_longer, cost, need, max_wait, has_rare, at = unpack_from('<I4sBdddB', batch, offset)
   local operation = {
-    params = decoded[params] or read_params(params), companion = companion, old_bucket = old_bucket, action = action,
-    keeps_longer = keeps_longer == 1, cost = cost, need = need, max_wait = max_wait,
+    params = decoded[params] or read_params(params), action = action, keeps_longer = keeps_longer == 1,
+    cost = cost, need = need, max_wait = max_wait,
   }
-  if text ~= '' then operation.text = text end
-  if argument_count > 0 then operation.arguments = read_list(argument_count, at) end
-  decoded[position] = operation
+  if has_rare == 1 then
+    local companion, receipt, number, previous, keep_for, others, text, ledger, count, rest =
+      unpack_from('<hhddsBc0Hc0I4c0B', batch, at)
+    operation.rare = {
+      companion = companion, receipt = receipt, number = number, previous = previous, keep_for = keep_for,
+      others = others, text = text ~= '' and text, ledger = ledger, arguments = count > 0 and read_list(count, rest),
+    }
+  end
+  decoded[offset] = operation
   return operation
 end

@@ -39,7 +39,7 @@ end
 -- Returns whether any slot has expired, since the state must then be saved.
 function Slots.advance(params, elapsed)
   time = time == 0 and now or time + elapsed / 1000
-  expiry = format('%d', time + params.span / 1000)
+  expiry = format('%d', time + params.period / 1000)
   local expired = held > 0 and call('ZREMRANGEBYSCORE', key, '0', format('%d', time)) or 0
   held = held - expired
   return expired > 0
@@ -55,22 +55,22 @@ local function hold(number)
   return number
 end
 
--- The mark is a fencing number. It follows the clock, so that it still rises after the key has expired.
+-- The position is a fencing number. It follows the clock, so that it still rises after the key has expired.
 function Slots.spend()
   return hold(max(now, fence + 1))
 end
 
-function Slots.refund(_, _, _, mark)
-  held = held - call('ZREM', key, format('%d', mark))
+function Slots.refund(_, _, _, position)
+  held = held - call('ZREM', key, format('%d', position))
 end
 
-function Slots.renew(params, mark, put_back)
-  return (call('ZSCORE', key, format('%d', mark)) or put_back and held < params.burst) and hold(mark)
+function Slots.renew(params, position, put_back)
+  return (call('ZSCORE', key, format('%d', position)) or put_back and held < params.burst) and hold(position)
 end
 
 -- The key stays until the clock has passed its last fencing number, so that the next is higher.
 function Slots.busy_for(params)
-  return max(params.span, (fence - now) * 1000)
+  return max(params.period, (fence - now) * 1000)
 end
 
 function Slots.usage()
@@ -79,6 +79,6 @@ end
 
 -- Only its holder frees a slot, and only `renew` puts one back.
 local function leave_alone() end
-Slots.reset, Slots.backdate, Slots.undo_backdate, Slots.uncharge = leave_alone, leave_alone, leave_alone, leave_alone
+Slots.reset, Slots.backdate, Slots.raise, Slots.uncharge = leave_alone, leave_alone, leave_alone, leave_alone
 
 return Slots

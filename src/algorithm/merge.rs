@@ -1,0 +1,109 @@
+//! Takes into a key's state what a node knows of it, or what it has used under another algorithm.
+//!
+//! A merge can be repeated at any time. A ledger is [joined](Ledger::join), and a bucket or a log beside it gains
+//! what the ledger did. Usage that has no ledger, and a block, are only raised to what is known.
+//! `store/redis/lua/merge.lua` is the Lua form.
+
+use super::{
+    algorithm_state::AlgorithmState,
+    extras::Extras,
+    key_state::KeyState,
+    ledger::{Entered, Ledger, Standing},
+    operation::PastCharge,
+    params::Params,
+    snapshot::Known,
+};
+use crate::clock::MILLISECOND;
+
+/// What `ledger` has under `params`. An import brings only the period that is running.
+fn standing(ledger: &mut Ledger, params: &Params, known: &Known, now: u64) -> Standing {
+    if !known.is_import {
+        return ledger.standing(known.snapshot.width);
+    }
+    let (own, entered) = ledger.enter(params, now / 1_000);
+    let standing = ledger.periods[own].standing(ledger.reset);
+    if entered == Entered::Made {
+        ledger.periods.pop();
+    }
+    standing
+}
+
+impl<A: AlgorithmState> KeyState<A> {
+    /// Returns whether that changed anything. The state must be up to date, and have a ledger if `known` has.
+    pub(super) fn merge(
+        &mut self,
+        params: &Params,
+        extras: &mut Extras,
+        known: &Known,
+        now: u64,
+    ) -> bool {
+        let snapshot = &known.snapshot;
+        let since = (now / 1_000).saturating_sub(snapshot.at).saturating_mul(1_000);
+        let charges = known
+            .charges
+            .map(|charge| PastCharge { age: charge.age.saturating_add(since), ..charge });
+        let grant_until = (snapshot.at.saturating_mul(1_000)).saturating_add(snapshot.grant_for);
+        let grant = if grant_until > now { snapshot.grant } else { 0 };
+
+        let (raised, more_grant) = match (&mut extras.ledger, &snapshot.ledger) {
+            (Some(ours), Some(theirs)) if params.kind.is_window() => {
+                (ours.join(theirs, now / 1_000), 0)
+            }
+            (Some(ours), Some(theirs)) => {
+                let before = standing(ours, params, known, now);
+                let raised = ours.join(theirs, now / 1_000);
+                let after = standing(ours, params, known, now);
+                self.algorithm.backdate_up_to(
+                    params,
+                    charges,
+                    after.counted.saturating_sub(before.counted),
+                    now,
+                );
+                let refunded =
+                    PastCharge { cost: before.counted.saturating_sub(after.counted), age: 0 };
+                self.algorithm.uncharge(params, refunded, now);
+                (raised, grant.min(after.grant_left.saturating_sub(before.grant_left)))
+            }
+            (Some(_), None) if params.kind.is_window() => (false, 0),
+            _ if snapshot.seen <= extras.order.reset => (false, 0),
+            _ => {
+                // A grant that is there may have been spent since.
+                let grant = if extras.grant.until == 0 { grant } else { 0 };
+                (self.algorithm.raise(params, charges, now) || grant > 0, grant)
+            }
+        };
+        if more_grant > 0 {
+            extras.grant.add(more_grant, now, grant_until);
+        }
+        if raised && snapshot.pending > 0 {
+            // Too much pending cost only puts off a block.
+            extras.add_pending(snapshot.pending, now);
+        }
+        self.merge_block(params, extras, known, since, now) || raised
+    }
+
+    /// Of a block and its lifting, the later holds.
+    fn merge_block(
+        &mut self,
+        params: &Params,
+        extras: &mut Extras,
+        known: &Known,
+        since: u64,
+        now: u64,
+    ) -> bool {
+        let snapshot = &known.snapshot;
+        let left = snapshot.blocked_for.saturating_sub(since);
+        if left > self.blocked.saturating_add(MILLISECOND) && snapshot.seen > extras.order.lifted {
+            let repeats = snapshot.blocks.saturating_sub(extras.blocks.count);
+            self.block(params, extras, (left, repeats), snapshot.seen, now);
+            return true;
+        }
+        let is_lifted = snapshot.blocked_for == 0
+            && self.blocked > 0
+            && (1..snapshot.lifted).contains(&extras.order.blocked);
+        if is_lifted {
+            self.lift(params, extras, snapshot.lifted, now);
+        }
+        is_lifted
+    }
+}

@@ -1,0 +1,209 @@
+//! Runs an operation on an algorithm's state and on the key's [`Ledger`] together.
+//!
+//! A window that has a ledger has no state of its own: it is read from the ledger for each operation. A bucket or a
+//! log keeps its state and decides by it, and the ledger counts beside it.
+
+use super::{
+    algorithm_state::AlgorithmState,
+    extras::{Extras, Grant},
+    key_state::KeyState,
+    ledger::{CHARGED, Entered, GRANTED, Ledger, REFUNDED},
+    operation::{Action, OpResult, Operation, Past, PastCharge},
+    params::{Kind, Params},
+    snapshot::Known,
+};
+
+/// The lineages of usage from before a key had a ledger, and of its grant. They are the same for every key, so
+/// that such usage counts once however often it is found.
+const OLD_USAGE: u64 = 0;
+const OLD_GRANT: u64 = 1;
+
+impl<A: AlgorithmState> KeyState<A> {
+    /// A ledger of what a key without one had used when it was last written, at `stamp`.
+    pub(super) fn to_ledger(
+        &self,
+        params: &Params,
+        extras: &Extras,
+        stamp: u64,
+        now: u64,
+    ) -> Ledger {
+        let mut ledger = Ledger::new();
+        let shorter = extras.shorter.iter().flat_map(|window| window.periods(params, stamp, now));
+        for (mut period, count) in
+            self.algorithm.periods(params, stamp, now).into_iter().chain(shorter)
+        {
+            if count > 0 && period.keep_until > now / 1_000 {
+                period.tally(OLD_USAGE).charged = count;
+                period.charged_at = (stamp / 1_000).min(period.end - 1);
+                ledger.periods.push(period);
+            }
+        }
+        if extras.grant.until > now {
+            if ledger.periods.iter().all(|period| period.end <= now / 1_000) {
+                ledger.enter(params, now / 1_000);
+            }
+            for period in ledger.periods.iter_mut().filter(|period| period.end > now / 1_000) {
+                let tally = period.tally(OLD_GRANT);
+                (tally.granted, tally.charged) = (extras.grant.given, extras.grant.spent);
+            }
+        }
+        ledger
+    }
+
+    /// Merges each of `known`, and then does any operation. Also says whether the state has changed by more than
+    /// the passing of time.
+    pub(super) fn run_with_ledger(
+        &mut self,
+        operation: &Operation,
+        extras: &mut Extras,
+        known: &[Known],
+        now: u64,
+    ) -> (OpResult, bool) {
+        let (params, is_merge) = (&operation.params, operation.action == Action::Merge);
+        let (mut changed, stamp) = (false, self.stamp);
+        let needs_ledger = params.keeps_ledger
+            || self.algorithm.has_other_period(params, now)
+            || known.iter().any(|known| known.snapshot.ledger.is_some());
+        if extras.ledger.is_none() && needs_ledger {
+            // A merge does not know the calendar, which only a window's own state could stand in for.
+            let ledger = if is_merge && !params.kind.is_window() {
+                Ledger::new()
+            } else {
+                self.to_ledger(params, extras, stamp, now)
+            };
+            changed = !ledger.periods.is_empty();
+            (extras.ledger, extras.shorter) = (Some(ledger), None);
+        }
+
+        let is_longer = |ledger: &Ledger| {
+            ledger.periods.iter().any(|it| it.width > params.width() && it.end > now / 1_000)
+        };
+        let keeps_longer = operation.keeps_longer_period()
+            || params.kind == Kind::Log && extras.ledger.as_ref().is_some_and(is_longer);
+        changed |= self.advance(params, keeps_longer, now);
+        let raised = known
+            .iter()
+            .fold(false, |raised, known| self.merge(params, extras, known, now) | raised);
+
+        let (mut result, ran) = match extras.ledger.take_if(|_| !is_merge) {
+            None => self.run_with(operation, extras, now),
+            Some(mut ledger) => {
+                let outcome = self.run_beside(operation, extras, &mut ledger, now);
+                extras.ledger = Some(ledger);
+                outcome
+            }
+        };
+        if let Some(ledger) = &mut extras.ledger {
+            ledger.bound();
+            if params.kind.is_window() {
+                (self.algorithm, extras.grant) = Default::default();
+            }
+        }
+        if is_merge {
+            // Without a ledger, a write since the snapshot may explain why there was less.
+            let is_unexplained = |known: &Known| {
+                known.snapshot.ledger.is_some() || stamp / 1_000 <= known.snapshot.at
+            };
+            (result.raised, result.proves_loss) =
+                (raised, raised && known.iter().any(is_unexplained));
+        }
+        (result, changed || raised || ran)
+    }
+
+    fn run_beside(
+        &mut self,
+        operation: &Operation,
+        extras: &mut Extras,
+        ledger: &mut Ledger,
+        now: u64,
+    ) -> (OpResult, bool) {
+        let Operation { ref params, action, cost, .. } = *operation;
+        let micros = now / 1_000;
+        let (own, entered) = ledger.enter(params, micros);
+        let recovered = self.read_ledger(params, extras, (ledger, own), now);
+
+        let past = match action {
+            Action::Backdate(past) | Action::Uncharge(past) => past,
+            Action::Refund(ticket) => ticket.past(0),
+            _ => Past::default(),
+        };
+        let is_done = match action {
+            Action::Reset(issued) => issued.is_late && issued.serial <= ledger.reset,
+            _ => ledger.forgives(past.lineage),
+        };
+        let operation = if is_done {
+            Operation { cost: 0, ..operation.with(Action::Confirm) }
+        } else {
+            *operation
+        };
+        let (mut result, ran) = self.run_with(&operation, extras, now);
+
+        let time =
+            if past.at > 0 { past.at.min(micros) } else { micros.saturating_sub(past.age / 1_000) };
+        let (counter, amount) = match action {
+            Action::Take if result.allowed => (CHARGED, cost),
+            Action::Force | Action::Backdate(_) => (CHARGED, cost),
+            Action::Lease(_) => (CHARGED, result.granted),
+            Action::Refund(_) | Action::Uncharge(_) => (REFUNDED, cost),
+            Action::Grant => {
+                ledger.start_lineage();
+                (GRANTED, cost)
+            }
+            Action::Reset(issued) if !is_done => {
+                ledger.reset = issued.after(ledger.lineage);
+                if ledger.lineage < ledger.reset {
+                    ledger.start_lineage();
+                }
+                (CHARGED, 0)
+            }
+            _ => (CHARGED, 0),
+        };
+        if amount > 0 {
+            ledger.add((params, own), [time, micros], past.lineage, counter, amount);
+        }
+        if recovered || result.allowed && matches!(action, Action::Take | Action::Lease(_)) {
+            ledger.last_width = params.width();
+        }
+        result.ticket.lineage = ledger.lineage;
+        if params.kind.is_window() && !matches!(action, Action::Take | Action::Probe | Action::Peek)
+        {
+            self.read_ledger(params, extras, (ledger, own), now);
+            self.describe(params, extras.grant.left(), &mut result, now);
+        }
+        let changed = ran || recovered || entered == Entered::Moved;
+        if !changed && entered == Entered::Made {
+            ledger.periods.remove(own);
+        }
+        (result, changed)
+    }
+
+    /// Sets a window from the ledger's period at `own`. A bucket or a log that has run under a shorter period gets
+    /// back what it forgot there, and only that returns true.
+    fn read_ledger(
+        &mut self,
+        params: &Params,
+        extras: &mut Extras,
+        (ledger, own): (&Ledger, usize),
+        now: u64,
+    ) -> bool {
+        let period = &ledger.periods[own];
+        let standing = period.standing(ledger.reset);
+        if params.kind.is_window() {
+            let previous = ledger.previous(own).filter(|_| params.kind == Kind::Sliding);
+            let last = previous.map_or(0, |previous| previous.standing(ledger.reset).counted);
+            let left = (period.end - now / 1_000) * 1_000;
+            self.algorithm = A::from_usage(params.period, [standing.counted, last, left], now);
+            extras.grant = Grant {
+                given: standing.grant_left,
+                until: period.end.saturating_mul(1_000),
+                ..Grant::default()
+            };
+            return false;
+        }
+        let age = (now / 1_000).saturating_sub(period.charged_at).saturating_mul(1_000);
+        let charges = [PastCharge::default(), PastCharge { cost: standing.counted, age }];
+        params.several_periods
+            && (1..params.width()).contains(&ledger.last_width)
+            && self.algorithm.raise(params, charges, now)
+    }
+}

@@ -1,0 +1,347 @@
+//! One rule's cached keys, and how an answer changes them.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU8, AtomicU64, Ordering::Relaxed},
+};
+
+use super::{
+    cell::CacheCell,
+    entry::{CacheEntry, Head, Time},
+};
+use crate::{
+    algorithm::{Action, CHARGED, Kind, OpResult, Operation, Past, REFUNDED, Snapshot, State},
+    clock::{Clock, Now, SECOND, serial},
+    key::LONG,
+    store::{Progress, Reply},
+    table::{Id, Stripes, Tag},
+};
+
+/// How long a node refuses a key by itself before one request asks the store again.
+const ASK_AGAIN: u64 = SECOND;
+/// A longer text is kept as its digest, unless the store may need it.
+const KEPT_TEXT: usize = 16;
+/// How many of the latest keys are remembered as such.
+const RECENT: usize = 32;
+const UNKNOWN: u64 = u64::MAX / 2;
+
+#[derive(Debug)]
+pub(crate) struct Cache {
+    kind: Kind,
+    clock: Clock,
+    entries: Stripes<CacheCell>,
+    /// Keys that were lately answered, which are the first that a replica lacks.
+    recent: [AtomicU64; RECENT],
+    /// The latest [`CacheEntry::clock_offset`], for keys that have none of their own.
+    clock_offset: AtomicU64,
+    /// Changes when the rule comes back to this algorithm, so that the store looks under the others again.
+    generation: AtomicU8,
+}
+
+/// What the outbox knows of a key whose answer has come.
+pub(crate) struct Circumstances<O, M> {
+    /// Whether the store may lack something that this node has done to the key.
+    pub is_owed: O,
+    /// Whether a merge of the key has yet to be answered.
+    pub awaits_merge: M,
+    /// The store's count of interruptions, while the cache has yet to be checked against the latest.
+    pub unchecked: Option<u64>,
+    pub reveals_key: bool,
+}
+
+/// An answer showed less than the node knew.
+pub(crate) struct Loss {
+    /// The part of the answered operation that a merge will hide, and that must be done again after it.
+    pub redo: Option<Operation>,
+}
+
+impl Cache {
+    pub(crate) fn new(rule: &Arc<str>, kind: Kind, clock: Clock) -> Self {
+        let (recent, clock_offset) = (Default::default(), UNKNOWN.into());
+        Self {
+            kind,
+            clock,
+            entries: Stripes::new(rule),
+            recent,
+            clock_offset,
+            generation: 1.into(),
+        }
+    }
+
+    pub(crate) fn set_cap(&self, cap: usize) {
+        self.entries.set_cap(cap);
+    }
+
+    /// Drops all that has expired, and says whether nothing is left.
+    pub(crate) fn purge(&self) -> bool {
+        self.entries.purge(self.clock.now())
+    }
+
+    /// Drops a bounded part of what has expired, and says whether nothing is left.
+    pub(crate) fn sweep_step(&self) -> bool {
+        self.entries.sweep_step(self.clock.now())
+    }
+
+    /// Windows follow the date, and the other algorithms only the passing of time.
+    fn own_time(&self, now: Now) -> u64 {
+        if self.kind.is_window() { now.wall } else { now.monotonic }
+    }
+
+    /// Whether any answer has told this node the store's time.
+    pub(crate) fn knows_time(&self) -> bool {
+        self.clock_offset.load(Relaxed) != UNKNOWN
+    }
+
+    fn time(&self, entry: &CacheEntry, now: Now) -> Time {
+        Time {
+            store: self.own_time(now).wrapping_add(entry.clock_offset).min(u64::MAX / 2),
+            monotonic: now.monotonic,
+        }
+    }
+
+    /// Runs `edit` on the key's entry, or on a new one, which is kept if it then has anything to remember.
+    #[inline]
+    pub(crate) fn edit<R>(
+        &self,
+        id: Id,
+        now: Now,
+        edit: impl FnOnce(&mut CacheEntry, Time) -> R,
+    ) -> R {
+        self.entries.edit(id, now.monotonic, |stripe| {
+            if let (Some(cell), ()) = stripe.find(Tag::of(id)) {
+                return (cell.edit(self.kind, |entry| edit(entry, self.time(entry, now))), 0);
+            }
+            let known = Some(self.clock_offset.load(Relaxed)).filter(|&offset| offset != UNKNOWN);
+            let clock_offset = known.unwrap_or(now.wall.wrapping_sub(self.own_time(now)));
+            let mut entry = CacheEntry { clock_offset, ..CacheEntry::default() };
+            let time = self.time(&entry, now);
+            let output = edit(&mut entry, time);
+            match entry.keep_until() > now.monotonic {
+                true => {
+                    (output, stripe.insert(CacheCell::new(id, self.kind, entry), 1, now.monotonic))
+                }
+                false => (output, 0),
+            }
+        })
+    }
+
+    /// Runs `edit` on the key's entry, if it has one whose head passes `test`.
+    pub(crate) fn edit_if<R>(
+        &self,
+        id: Id,
+        test: impl FnOnce(Head) -> bool,
+        edit: impl FnOnce(&mut CacheEntry) -> R,
+    ) -> Option<R> {
+        self.entries.with(id, |cell, ()| test(cell.head().0).then(|| cell.edit(self.kind, edit)))?
+    }
+
+    /// Whether the store has looked for the key's usage under other algorithms, at this node's request.
+    pub(crate) fn has_met(&self, id: Id) -> bool {
+        self.entries.with(id, |cell, ()| cell.head().0.generation)
+            == Some(self.generation.load(Relaxed))
+    }
+
+    /// Makes [`has_met`](Self::has_met) false for every key.
+    pub(crate) fn forget_meetings(&self) {
+        self.generation.store(self.generation.load(Relaxed) % u8::MAX + 1, Relaxed);
+    }
+
+    pub(crate) fn recent(&self) -> impl Iterator<Item = Id> {
+        self.recent.iter().map(|id| Id(id.load(Relaxed)))
+    }
+
+    /// Adds some hundreds of the keys to `ids`. Starts at cursor 0, and returns the next cursor until the end.
+    pub(crate) fn scan(&self, cursor: u64, ids: &mut Vec<Id>) -> Option<u64> {
+        self.entries.scan(cursor, |cell| ids.push(cell.id))
+    }
+
+    /// Refuses `operation` without the store if that is sure to be right. `None` sends it to the store.
+    #[inline]
+    pub(crate) fn precheck(&self, id: Id, operation: &Operation, now: Now) -> Option<OpResult> {
+        // A refusal that would start a block has to reach the store, so that all nodes see the block.
+        let may_block = operation.params.block_for > 0 && operation.max_wait == 0;
+        let check = |entry: &mut CacheEntry| {
+            let time = self.time(entry, now);
+            if self.kind == Kind::Slots {
+                // The entry counts the slots that this node holds, and those alone may fill the limit.
+                let own = entry.peek(operation, time);
+                return (!own.allowed && !own.blocked && !may_block).then_some(own);
+            }
+            if entry.ask_at? <= now.monotonic {
+                entry.ask_at = Some(now.monotonic + ASK_AGAIN);
+                return None;
+            }
+            // A cached log knows only its two ends, so it is exact only until the older has left.
+            let answer = entry.last_answer.as_ref()?;
+            let is_exact = self.kind != Kind::Log
+                || time.store < (answer.at * 1_000).saturating_add(answer.usage[1]);
+            entry.refusal(operation, time).filter(|result| result.blocked || is_exact && !may_block)
+        };
+        self.entries.with(id, |cell, ()| {
+            (cell.head().1 || self.kind == Kind::Slots).then(|| cell.edit(self.kind, check))
+        })??
+    }
+
+    /// Takes in the store's reply to `charge`. `applied` is the cost that the reply is the first to include.
+    pub(crate) fn record(
+        &self,
+        charge: &Progress,
+        Reply { result, snapshot, .. }: Reply,
+        applied: u64,
+        circumstances: Circumstances<impl FnOnce() -> bool, impl FnOnce() -> bool>,
+    ) -> Option<Loss> {
+        let (mut answer, now) = (snapshot?, self.clock.read());
+        let Progress { target, operation, .. } = charge;
+        let Circumstances { is_owed, awaits_merge, unchecked, reveals_key } = circumstances;
+        let clock_offset =
+            (answer.at.min(1 << 52) * 1_000).wrapping_sub(self.own_time(now) / 1_000 * 1_000);
+        self.clock_offset.store(clock_offset, Relaxed);
+        self.recent[target.id.spread(RECENT)].store(target.id.0, Relaxed);
+        if answer.ledger.is_none() || answer.blocked_for > 0 {
+            answer.seen = serial();
+        }
+        let is_blocked = answer.blocked_for > 0;
+
+        self.edit(target.id, now, |entry, _| {
+            entry.clock_offset = clock_offset;
+            let (time, mut loss) = (self.time(entry, now), None);
+            let blocked_for = answer.blocked_for;
+            if let Some(known) = entry.last_answer.take() {
+                answer.lifted = answer.lifted.max(known.lifted);
+                let is_stale =
+                    unchecked.is_some_and(|count| entry.head.interruptions != count as u8);
+                // A merge's answer is the store's last word, unless the node has learnt more since it was sent.
+                let may_be_behind = match operation.action {
+                    Action::Merge => awaits_merge(),
+                    Action::Reset(_) | Action::Unblock(_) if known.ledger.is_none() => false,
+                    _ => known.ledger.is_some() || is_stale || awaits_merge(),
+                };
+                if may_be_behind {
+                    loss = self.compare(&mut answer, known, operation, applied);
+                }
+            }
+
+            let is_take = operation.action == Action::Take;
+            if self.kind == Kind::Slots && entry.local.is_some() {
+                entry.local(self.kind).state.set_block(answer.blocked_for, time.store);
+            } else if entry.local.is_some() && is_owed() {
+                let local = entry.local(self.kind);
+                local
+                    .state
+                    .set_block(blocked_for.max(local.state.blocked_for(time.store)), time.store);
+                if is_take && applied > 0 && !charge.counted_alone.load(Relaxed) {
+                    entry.amend(&Operation::new(operation.params, Action::Force, applied), time);
+                }
+            } else {
+                entry.local = None;
+            }
+
+            let lasts = match &answer.ledger {
+                Some(ledger) => ledger.keep_until().saturating_sub(answer.at).saturating_mul(1_000),
+                // A long quota's key stays known although it has used nothing.
+                None if operation.params.keeps_ledger => operation.params.period,
+                None if self.kind == Kind::Slots => 0,
+                None => State::from_snapshot(self.kind, &answer)
+                    .idle_at(&operation.params)
+                    .saturating_sub(time.store),
+            };
+            let lasts = lasts.max(answer.blocked_for).max(result.full_in);
+            entry.head = Head {
+                keep_until: if lasts > 0 {
+                    now.monotonic
+                        .saturating_add(lasts)
+                        .div_ceil(SECOND)
+                        .try_into()
+                        .unwrap_or(u32::MAX)
+                } else {
+                    0
+                },
+                interruptions: charge.interruptions as u8,
+                generation: if charge.looks_back.load(Relaxed) {
+                    self.generation.load(Relaxed)
+                } else {
+                    entry.head.generation
+                },
+                has_ledger: answer.ledger.is_some(),
+                throttled: entry.head.throttled || !result.allowed,
+            };
+            // Only a request's refusal makes the node refuse by itself.
+            let is_refused =
+                !result.allowed && matches!(operation.action, Action::Take | Action::Probe);
+            if is_refused && (self.kind != Kind::Slots || is_blocked) || entry.ask_at.is_some() {
+                entry.ask_at = Some(now.monotonic + ASK_AGAIN);
+            }
+            if entry.key.is_empty() || is_blocked && reveals_key {
+                let longest = if is_blocked && reveals_key { LONG } else { KEPT_TEXT };
+                (entry.key, entry.shard) = (target.key.compact(longest).pack(), target.shard);
+            }
+            entry.last_answer = Some(answer);
+            if let Some(Loss { redo: Some(redo) }) = &loss
+                && entry.local.is_none()
+            {
+                entry.amend(redo, time);
+            }
+            loss
+        })
+    }
+
+    /// If `answer` shows less than `known`, makes it the two merged.
+    fn compare(
+        &self,
+        answer: &mut Snapshot,
+        known: Snapshot,
+        operation: &Operation,
+        applied: u64,
+    ) -> Option<Loss> {
+        let (at, params) = (answer.at, known.params(operation.params));
+        let now = at.min(1 << 52) * 1_000;
+        let past = match operation.action {
+            Action::Backdate(past) | Action::Uncharge(past) if past.at > 0 => past,
+            Action::Backdate(past) | Action::Uncharge(past) => {
+                Past { at: at.saturating_sub(past.age / 1_000), ..past }
+            }
+            Action::Refund(ticket) => {
+                ticket.past(at.saturating_sub(ticket.at).saturating_mul(1_000))
+            }
+            _ => Past { at, ..Past::default() },
+        };
+        let (counter, action) = match operation.action {
+            Action::Refund(_) | Action::Uncharge(_) => (REFUNDED, Action::Uncharge(past)),
+            _ => (CHARGED, Action::Backdate(past)),
+        };
+        // Answers from two servers can cross, and the older then proves nothing of its own charge.
+        let applied = if at >= known.at { applied } else { 0 };
+        let mut hidden = match (&answer.ledger, &known.ledger) {
+            (Some(ours), Some(theirs)) if ours.covers(theirs, at) => return None,
+            (Some(ours), Some(theirs)) if !(1..ours.reset).contains(&past.lineage) => {
+                ours.hidden_by(theirs, past.at, counter, applied)
+            }
+            _ => 0,
+        };
+
+        let mut state = State::from_snapshot(self.kind, answer);
+        let is_plain_take =
+            known.ledger.is_none() && answer.ledger.is_none() && operation.action == Action::Take;
+        if is_plain_take {
+            // Raising the key to what it had before would hide this charge too.
+            state.apply(&Operation::new(operation.params, Action::Uncharge(past), applied), now);
+        }
+        let before = state.counted();
+        let merge = Operation::new(params, Action::Merge, 0);
+        let (seen, lifted) =
+            (if answer.blocked_for > 0 { answer.seen } else { known.seen }, answer.lifted);
+        if !state.apply_with(&merge, &[known.clone().into_known(self.kind)], now).0.raised {
+            return None;
+        }
+        if is_plain_take {
+            hidden = state.counted().saturating_sub(before).min(applied);
+        }
+        // Without a ledger, what is sent must be as old as it is, or it would overrule a reset that came since.
+        *answer = match known.ledger {
+            Some(_) => Snapshot { seen, lifted, ..state.snapshot(&params, now) },
+            None if answer.ledger.is_some() => return None,
+            None => known,
+        };
+        Some(Loss { redo: (hidden > 0).then(|| Operation::new(operation.params, action, hidden)) })
+    }
+}

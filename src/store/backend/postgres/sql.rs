@@ -1,0 +1,154 @@
+//! The text of each query.
+//!
+//! Queries carry their values as literals and go by the simple protocol. That is one round trip, and it
+//! leaves nothing on the connection, which PgBouncer's transaction mode would lose. `sqlx` prepares even an
+//! unnamed statement in a round trip of its own, after which PgBouncer may pick another server connection.
+
+use std::fmt::{self, Display, Write};
+
+use base64::{display::Base64Display, engine::general_purpose::STANDARD};
+
+use crate::store::backend::Change;
+
+/// This is a stored format. `docs/stores.md` describes it, and a change needs a new version.
+pub(super) const SCHEMA: &str = include_str!("schema.sql");
+/// The comment that `SCHEMA` puts on the table.
+pub(super) const FORMAT: &str = "tower-quota format 1";
+/// The rows that one purge looks at.
+pub(super) const PURGE_STEP: i64 = 1_000;
+
+/// How long a batch waits for a row before it looks for the keys that are locked.
+const LOCK_PATIENCE_MS: usize = 150;
+
+/// Whether the table exists, and its comment.
+pub(super) const FIND_TABLE: &str = "SELECT to_regclass('tower_quota') IS NOT NULL,
+    obj_description(to_regclass('tower_quota'), 'pg_class')";
+
+/// A string literal that means the same under every server setting.
+struct Text<'a>(&'a str);
+
+impl Display for Text<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("E'")?;
+        for piece in self.0.split_inclusive(['\'', '\\']) {
+            f.write_str(piece)?;
+            if let Some(special @ ('\'' | '\\')) = piece.chars().next_back() {
+                f.write_char(special)?;
+            }
+        }
+        f.write_char('\'')
+    }
+}
+
+/// Each of `items` as `show` writes it, with commas between them.
+fn commas<T>(
+    items: &[T],
+    show: impl Fn(&T, &mut fmt::Formatter<'_>) -> fmt::Result,
+) -> impl Display {
+    fmt::from_fn(move |f| {
+        items.iter().enumerate().try_for_each(|(index, item)| {
+            f.write_str(if index == 0 { "" } else { "," })?;
+            show(item, f)
+        })
+    })
+}
+
+fn key_array(keys: &[String]) -> impl Display {
+    fmt::from_fn(move |f| write!(f, "ARRAY[{}]::text[]", commas(keys, |key, f| Text(key).fmt(f))))
+}
+
+/// The nodes of a fleet may all find the table missing at once, so they take turns.
+pub(super) fn create_table() -> String {
+    format!(
+        "DO $create$ BEGIN
+             PERFORM pg_advisory_xact_lock(hashtext('tower_quota'));
+             {SCHEMA}
+         EXCEPTION WHEN duplicate_table THEN
+             NULL;
+         END $create$"
+    )
+}
+
+/// A row for each key that is present, and then one with the time in microseconds.
+pub(super) fn read(keys: &[String]) -> String {
+    format!(
+        "SELECT key, version, value FROM tower_quota WHERE key = ANY ({}) AND version <> 0;
+         SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
+        key_array(keys)
+    )
+}
+
+/// Starts a transaction, locks `keys` in order, and reads them. An absent key is locked by a row of
+/// version 0. The server ends the transaction if this node stalls while it holds the locks.
+pub(super) fn lock_and_read(keys: &[String]) -> String {
+    format!(
+        "BEGIN ISOLATION LEVEL READ COMMITTED;
+         SET LOCAL lock_timeout = {LOCK_PATIENCE_MS};
+         SET LOCAL idle_in_transaction_session_timeout = '1s';
+         INSERT INTO tower_quota SELECT key, 0, now(), '' FROM unnest({}) AS key ORDER BY key COLLATE \"C\"
+         ON CONFLICT (key) DO UPDATE SET version = 0 WHERE false;
+         {}",
+        key_array(keys),
+        read(keys)
+    )
+}
+
+/// One row that says whether the changes were made. The version is random, so that it does not repeat when
+/// a key is removed and made again. Unless it `is_patient`, it is cancelled soon if it has to wait.
+pub(super) fn write(changes: &[Change], is_patient: bool) -> String {
+    let patience = if is_patient { 3_000 } else { LOCK_PATIENCE_MS } + changes.len() / 4;
+    format!(
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+         SET LOCAL statement_timeout = {patience};
+         SELECT tower_quota_write(ARRAY[{}]::text[], '{{{}}}', '{{{}}}', '{{{}}}', {})",
+        commas(changes, |change, f| Text(&change.key).fmt(f)),
+        commas(changes, |change, f| (change.expected.unwrap_or(0) as i64).fmt(f)),
+        commas(changes, |change, f| match &change.value {
+            Some(value) => write!(f, "\"{}\"", Base64Display::new(value, &STANDARD)),
+            None => f.write_str("NULL"),
+        }),
+        commas(changes, |change, f| (change.ttl.as_millis() + 1).fmt(f)),
+        fastrand::i64(1..),
+    )
+}
+
+/// A row for each of `keys` that another session has locked.
+pub(super) fn locked(keys: &[String]) -> String {
+    let keys = key_array(keys);
+    format!(
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+         SET LOCAL lock_timeout = {LOCK_PATIENCE_MS};
+         SELECT key FROM tower_quota WHERE key = ANY ({keys})
+         EXCEPT SELECT key FROM (SELECT key FROM tower_quota WHERE key = ANY ({keys}) FOR UPDATE SKIP LOCKED) AS free"
+    )
+}
+
+pub(super) fn list(prefix: &str, after: &str, limit: usize) -> String {
+    let (prefix, after) = (Text(prefix), Text(after));
+    format!(
+        "SELECT key FROM tower_quota
+         WHERE key >= {prefix} AND key > {after} AND key < {prefix} || chr(127) AND version <> 0
+         ORDER BY key LIMIT {limit}"
+    )
+}
+
+/// One row: the last key that was looked at, how many were, and how many were removed.
+///
+/// It walks the keys in order, since an index of expiry times would have to change with every write. It
+/// skips rows that are locked, so it waits for nobody and cannot be part of a deadlock.
+pub(super) fn purge(after: &str) -> String {
+    format!(
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+         WITH seen AS (
+             SELECT key, expires FROM tower_quota WHERE key > {} ORDER BY key LIMIT {PURGE_STEP}
+         ), expired AS (
+             SELECT key FROM tower_quota
+             WHERE key = ANY (ARRAY(SELECT key FROM seen WHERE expires < now())) AND expires < now()
+             FOR UPDATE SKIP LOCKED
+         ), removed AS (
+             DELETE FROM tower_quota WHERE key = ANY (ARRAY(SELECT key FROM expired)) RETURNING 1
+         )
+         SELECT coalesce(max(key), ''), count(*), (SELECT count(*) FROM removed) FROM seen",
+        Text(after)
+    )
+}

@@ -1,0 +1,107 @@
+//! Opens the file, and makes sure that it is ours before anything is written to it.
+//!
+//! This is a stored format. `docs/stores.md` describes it, and a change needs a new version.
+
+use std::{path::Path, time::Duration};
+
+use sqlx::{
+    AssertSqlSafe, ConnectOptions, Connection, SqliteConnection,
+    sqlite::{SqliteConnectOptions, SqliteSynchronous},
+};
+
+use crate::store::backend::contract::BackendError;
+
+/// "tquo", in the header field that says which program a file belongs to.
+const APPLICATION_ID: i64 = 0x7471_756f;
+const FORMAT: i64 = 1;
+/// How long a statement waits for another process's write.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(3);
+
+// SQLite's result codes. The low byte of an extended code is its primary code.
+const BUSY: i32 = 5;
+const IO_ERROR: i32 = 10;
+const IO_ERROR_IN_WRITE: i32 = 778;
+
+pub(super) async fn connect(
+    path: &Path,
+    sync_every_write: bool,
+) -> Result<SqliteConnection, BackendError> {
+    let options = SqliteConnectOptions::new()
+        .filename(path)
+        .create_if_missing(true)
+        .busy_timeout(BUSY_TIMEOUT)
+        .synchronous(match sync_every_write {
+            true => SqliteSynchronous::Full,
+            false => SqliteSynchronous::Normal,
+        })
+        // Each key that changes writes its whole page, and each checkpoint waits for the disk twice.
+        .page_size(1_024)
+        .pragma("wal_autocheckpoint", "16000")
+        .pragma("cache_size", "-65536")
+        .pragma("temp_store", "MEMORY")
+        .disable_statement_logging();
+    let mut connection = options.connect().await.map_err(classify)?;
+    if is_empty(&mut connection).await? {
+        create_table(&mut connection).await?;
+    }
+    // SQLite does not wait for a busy file here, as when several processes start at once.
+    let mut tries_left = 100;
+    loop {
+        match sqlx::query("PRAGMA journal_mode = WAL").execute(&mut connection).await {
+            Err(error) if code(&error) == Some(BUSY) && tries_left > 0 => tries_left -= 1,
+            outcome => return outcome.map(|_| connection).map_err(classify),
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// Whether the file is still to be set up. It is an error if the file is not ours.
+async fn is_empty(connection: &mut SqliteConnection) -> Result<bool, BackendError> {
+    let header = sqlx::query_as(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
+         FROM pragma_application_id, pragma_user_version",
+    );
+    let problem = match header.fetch_one(connection).await.map_err(classify)? {
+        (0, 0, 0i64) => return Ok(true),
+        (APPLICATION_ID, FORMAT, _) => return Ok(false),
+        (APPLICATION_ID, format, _) => {
+            format!("the file has format {format}, and this version reads only format {FORMAT}")
+        }
+        _ => "the file is another program's database; give the store a file of its own".into(),
+    };
+    Err(BackendError::Refused(problem.into()))
+}
+
+async fn create_table(connection: &mut SqliteConnection) -> Result<(), BackendError> {
+    let mut transaction = connection.begin_with("BEGIN IMMEDIATE").await.map_err(classify)?;
+    if is_empty(&mut transaction).await? {
+        let schema = format!(
+            "CREATE TABLE tower_quota (
+                 key TEXT PRIMARY KEY,
+                 version INTEGER NOT NULL,
+                 expires INTEGER NOT NULL,
+                 value BLOB NOT NULL
+             ) STRICT, WITHOUT ROWID;
+             PRAGMA application_id = {APPLICATION_ID};
+             PRAGMA user_version = {FORMAT};"
+        );
+        sqlx::raw_sql(AssertSqlSafe(schema)).execute(&mut *transaction).await.map_err(classify)?;
+    }
+    transaction.commit().await.map_err(classify)
+}
+
+fn code(error: &sqlx::Error) -> Option<i32> {
+    error.as_database_error()?.code()?.parse().ok()
+}
+
+pub(super) fn classify(error: sqlx::Error) -> BackendError {
+    match code(&error) {
+        Some(code) if code & 0xff == BUSY => BackendError::Unreachable(error.into()),
+        // A commit that was written in part does not count. One whose sync failed may.
+        Some(code) if code & 0xff == IO_ERROR && code != IO_ERROR_IN_WRITE => {
+            BackendError::InDoubt(error.into())
+        }
+        Some(_) => BackendError::Refused(error.into()),
+        None => BackendError::InDoubt(error.into()),
+    }
+}

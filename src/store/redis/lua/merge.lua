@@ -1,0 +1,236 @@
+-- Takes into a key's state what a node knows of it, or what it has used under another algorithm: the Lua form of
+-- merge.rs, of `join` in ledger.rs, and of `to_ledger` in with_ledger.rs.
+--
+-- Times are microseconds since the epoch, and durations are nanoseconds, as in Rust.
+
+local min, max = math.min, math.max
+local MAX_COUNT, OLD_USAGE, OLD_GRANT = 2 ^ 53, 0, 1
+local COUNTERS = { 'charged', 'refunded', 'granted' }
+-- The module of each algorithm, in the order of `Kind`.
+local MODULES = { 'bucket', 'bucket', 'window', 'window', 'log' }
+
+local Merge = {}
+
+-- Two tallies as one: their sum, or `with` of each counter.
+function Merge.combine(one, other, with)
+  local tally = { first = min(one.first, other.first), last = max(one.last, other.last) }
+  for _, counter in ipairs(COUNTERS) do
+    tally[counter] = min(with and with(one[counter], other[counter]) or one[counter] + other[counter], MAX_COUNT)
+  end
+  return tally
+end
+
+-- A ledger of what a key without one has used so far. `algorithm` has the key loaded.
+function Merge.to_ledger(algorithm, params, stamp, extras, lacks_calendar)
+  local Ledger, own_width = require('ledger'), math.floor(params.period / 1000)
+  local ledger = { lineage = serial(), reset = 0, last_width = 0 }
+  if lacks_calendar and not algorithm.show then
+    return ledger
+  end
+  local function add(width, start, ends, count)
+    local period = Ledger.new_period(params, width, start, ends)
+    if count > 0 and period.keep_until > now then
+      Ledger.tally(period, OLD_USAGE).charged, period.charged_at = count, min(stamp, ends - 1)
+      ledger[#ledger + 1] = period
+    end
+  end
+  local function add_window(ends, width, count, last)
+    local start, own_end = Ledger.window_at(params, ends - 1)
+    start = width == own_width and own_end == ends and start or ends - width
+    add(width, start - width, start, last)
+    add(width, start, ends, count)
+  end
+
+  if algorithm.show then
+    add_window(amendable(algorithm).fields())
+  else
+    local start, ends = Ledger.window_at(params, now)
+    add(own_width, start, ends, stamp >= start and amendable(algorithm).counted_after(max(now - stamp, 0) * 1000) or 0)
+  end
+  if extras and extras.shorter then
+    add_window(unpack(extras.shorter))
+  end
+  if extras and extras.grant then
+    local is_running = false
+    for _, period in ipairs(ledger) do
+      is_running = is_running or period.ends > now
+    end
+    if not is_running then
+      Ledger.enter(ledger, params)
+    end
+    for _, period in ipairs(ledger) do
+      if period.ends > now then
+        local tally = Ledger.tally(period, OLD_GRANT)
+        tally.granted, tally.charged = extras.grant.given, extras.grant.spent
+      end
+    end
+  end
+  return ledger
+end
+
+-- What the key at `index` has under `algorithm`, for the operation's own to take in; nil if that is nothing of ours.
+local function export(algorithm, index, params)
+  local stamp, blocked, expires, trailer = algorithm.load(values[index], keys[index], params)
+  if not (stamp and stamp > 0 and stamp < 2 ^ 53 and expires > 0) then
+    return nil
+  end
+  local Ledger, ledger = require('ledger'), nil
+  if trailer and #trailer ~= 40 then
+    ledger, trailer = Ledger.read(trailer)
+    if not ledger then
+      return nil
+    end
+  end
+  return {
+    ledger = ledger or Merge.to_ledger(algorithm, params, stamp, require('extras').load(nil, trailer)),
+    is_import = true, at = stamp, blocked_for = blocked, pending = 0, blocks = 0, lifted = 0, seen = 1,
+    grant = MAX_COUNT, grant_for = (select(2, Ledger.window_at(params, now)) - stamp) * 1000,
+    older_cost = 0, older_age = 0, cost = MAX_COUNT, age = 0,
+  }
+end
+
+-- The list of what an operation has to merge. Call it before the key is loaded, since it loads others.
+function Merge.gather(operation, index)
+  local rare, all = operation.rare, {}
+  if operation.action == 'merge' then
+    local known = { ledger = rare.ledger ~= '' and require('ledger').read(rare.ledger) }
+    known.at, known.width, known.blocked_for, known.grant, known.grant_for, known.pending, known.blocks, known.lifted,
+      known.seen, known.older_cost, known.older_age, known.cost, known.age = unpack(rare.arguments)
+    all[1] = known
+  end
+  for kind = 1, #rare.others / 2 do
+    local offset = unpack_from('<h', rare.others, 2 * kind - 1)
+    local is_log = MODULES[kind] == 'log'
+    if offset ~= 0 and (values[index + offset] or is_log and call('EXISTS', keys[index + offset]) == 1) then
+      all[#all + 1] = export(require(MODULES[kind]), index + offset, operation.params)
+    end
+  end
+  return all
+end
+
+-- Takes the higher of each lineage's tallies. Returns the highest lineage that gained, or -1.
+local function join_period(ours, theirs)
+  local sides, places, joined, gained = { ours, theirs }, { 1, 1 }, {}, -1
+  while ours[places[1]] or theirs[places[2]] do
+    -- Tallies whose lineages overlap are compared by their sums.
+    local first = min((ours[places[1]] or theirs[places[2]]).first, (theirs[places[2]] or ours[places[1]]).first)
+    local none = { first = first, last = first, charged = 0, refunded = 0, granted = 0 }
+    local sums, last, has_grown = { none, none }, first, true
+    while has_grown do
+      has_grown = false
+      for side = 1, 2 do
+        local tally = sides[side][places[side]]
+        if tally and tally.first <= last then
+          sums[side], places[side] = Merge.combine(sums[side], tally), places[side] + 1
+          last, has_grown = max(last, tally.last), true
+        end
+      end
+    end
+    for _, counter in ipairs(COUNTERS) do
+      gained = sums[2][counter] > sums[1][counter] and last or gained
+    end
+    joined[#joined + 1] = Merge.combine(sums[1], sums[2], max)
+  end
+  for place = 1, max(#ours, #joined) do
+    ours[place] = joined[place]
+  end
+  ours.keep_until, ours.charged_at = max(ours.keep_until, theirs.keep_until), max(ours.charged_at, theirs.charged_at)
+  return gained
+end
+
+-- Merges `other` into `ledger`, and returns whether that added anything.
+local function join(ledger, other)
+  local gained = other.reset > ledger.reset and other.reset or -1
+  ledger.reset = max(ledger.reset, other.reset)
+  for _, theirs in ipairs(other) do
+    local ours
+    for _, period in ipairs(ledger) do
+      local is_same = period.width == theirs.width and (period.start == theirs.start or period.ends == theirs.ends)
+      ours = ours or is_same and period or nil
+    end
+    if not ours then
+      ours = { width = theirs.width, start = theirs.start, ends = theirs.ends, keep_until = 0, charged_at = 0 }
+      ledger[#ledger + 1] = ours
+    end
+    gained = max(gained, join_period(ours, theirs))
+  end
+  if gained >= ledger.lineage then
+    require('ledger').start_lineage(ledger)
+  end
+  if gained >= 0 and not (ledger.last_width > 0 and ledger.last_width <= other.last_width) then
+    ledger.last_width = other.last_width
+  end
+  return gained >= 0
+end
+
+-- What `ledger` has under `params`. An import brings only the period that is running.
+local function standing(ledger, params, known)
+  local Ledger = require('ledger')
+  if known.is_import then
+    local own, _, is_new = Ledger.enter(ledger, params)
+    if is_new then
+      table.remove(ledger)
+    end
+    return Ledger.standing(own, ledger.reset)
+  end
+  local counted, grant_left = 0, 0
+  for _, period in ipairs(ledger) do
+    if period.width == known.width then
+      local its_count, its_grant = Ledger.standing(period, ledger.reset)
+      counted, grant_left = counted + its_count, grant_left + its_grant
+    end
+  end
+  return counted, grant_left
+end
+
+local function merge_one(params, extras, ledger, blocked, known)
+  local algorithm, since = amendable(params.algorithm), max(now - known.at, 0) * 1000
+  local older_age, age, grant_ends = known.older_age + since, known.age + since, known.at + known.grant_for / 1000
+  local grant, raised = grant_ends > now and known.grant or 0, false
+  if ledger and algorithm.show then
+    raised, grant = known.ledger and join(ledger, known.ledger), 0
+  elseif ledger and known.ledger then
+    local counted_before, grant_before = standing(ledger, params, known)
+    raised = join(ledger, known.ledger)
+    local counted, grant_left = standing(ledger, params, known)
+    local missing = max(counted - counted_before, 0)
+    algorithm.backdate(params, min(known.cost, missing), age)
+    algorithm.backdate(params, min(known.older_cost, max(missing - known.cost, 0)), older_age)
+    algorithm.uncharge(params, max(counted_before - counted, 0), 0)
+    grant = min(grant, grant_left - grant_before)
+  elseif known.seen > extras.order.reset then
+    -- A grant that is there may have been spent since.
+    grant = extras.grant and 0 or grant
+    raised = algorithm.raise(params, known.older_cost, older_age, known.cost, age) or grant > 0
+  else
+    grant = 0
+  end
+  if grant > 0 then
+    extras:add_grant(grant, grant_ends)
+  end
+  if raised and known.pending > 0 then
+    extras:add_pending(known.pending)
+  end
+
+  -- Of a block and its lifting, the later holds.
+  local left, order = known.blocked_for - since, extras.order
+  if left > blocked + 1e6 and known.seen > order.lifted then
+    return extras:block(params, blocked, left, max(known.blocks - extras:block_count(), 0), known.seen), true
+  elseif known.blocked_for == 0 and blocked > 0 and order.blocked > 0 and order.blocked < known.lifted then
+    return extras:lift(params, blocked, known.lifted), true
+  end
+  return blocked, raised
+end
+
+-- Merges each of `all`. Returns what is left of the block, and whether anything changed.
+function Merge.merge(params, extras, ledger, blocked, all)
+  local any = false
+  for _, known in ipairs(all) do
+    local raised
+    blocked, raised = merge_one(params, extras, ledger, blocked, known)
+    any = any or raised
+  end
+  return blocked, any
+end
+
+return Merge

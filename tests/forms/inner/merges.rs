@@ -1,0 +1,158 @@
+//! What backdated charges and merges add up to, in both forms.
+
+use super::pair::{Both, Pair, params};
+use crate::{
+    algorithm::{Action, Issued, Kind, Operation, Params, Past},
+    clock::SECOND,
+};
+
+const COUNTING: [Kind; 4] = [Kind::Token, Kind::Fixed, Kind::Sliding, Kind::Log];
+
+impl Pair {
+    fn doing(&mut self, params: Params, action: Action, cost: u64) -> Both {
+        self.agreed(Operation::new(params, action, cost))
+    }
+
+    fn remaining(&mut self, params: Params) -> u64 {
+        self.doing(params, Action::Peek, 1).lua.0.remaining
+    }
+}
+
+#[test]
+fn a_backdated_charge_adds_only_what_would_still_count() {
+    let mut pair = Pair::new();
+    // It is 1:30 under 10 a minute, and 6 are charged as of 12, 42 and 100 seconds ago.
+    for (kind, expected) in [
+        (Kind::Token, [6, 10, 10]),
+        (Kind::Fixed, [4, 10, 10]),
+        (Kind::Sliding, [4, 7, 10]),
+        (Kind::Log, [4, 4, 10]),
+    ] {
+        for (age, expected) in [12, 42, 100].into_iter().zip(expected) {
+            pair.clear();
+            pair.now += 90 * SECOND;
+            let ten = params(kind, "10/min");
+            pair.doing(ten, Action::Backdate(Past { age: age * SECOND, ..Past::default() }), 6);
+            assert_eq!(pair.remaining(ten), expected, "{kind:?}, {age} s ago");
+        }
+    }
+}
+
+#[test]
+fn the_latest_merge_counts_once_in_any_order_and_adds_to_what_came_since() {
+    let mut pair = Pair::new();
+    for kind in COUNTING {
+        for order in [[0, 1, 2, 2], [2, 1, 0, 2], [1, 1, 2, 0], [0, 2, 0, 1]] {
+            pair.clear();
+            let hundred = params(kind, "100/day");
+            let answers = [10, 20, 30].map(|cost| {
+                pair.now += SECOND;
+                pair.doing(hundred, Action::Take, cost)
+            });
+            pair.lose_data();
+            for node in order {
+                pair.now += SECOND;
+                pair.doing(hundred, Action::Take, 1);
+                pair.merged(hundred, &answers[node]);
+            }
+            assert_eq!(pair.remaining(hundred), 36, "{kind:?}, {order:?}");
+            pair.settled(Operation::new(hundred, Action::Take, 20), Action::Refund, &answers[1]);
+            assert_eq!(pair.remaining(hundred), 56, "{kind:?}, {order:?}");
+        }
+    }
+}
+
+#[test]
+fn a_refund_between_two_merges_stays_given() {
+    let mut pair = Pair::new();
+    for kind in COUNTING {
+        pair.clear();
+        let ten = params(kind, "10/day");
+        let [first, second] = [3, 4].map(|cost| {
+            pair.now += SECOND;
+            pair.doing(ten, Action::Take, cost)
+        });
+        pair.lose_data();
+        pair.merged(ten, &first);
+        pair.settled(Operation::new(ten, Action::Take, 3), Action::Refund, &first);
+        pair.merged(ten, &second);
+        assert_eq!(pair.remaining(ten), 6, "{kind:?}");
+    }
+}
+
+#[test]
+fn a_merge_brings_back_a_grant_and_a_block_unless_a_later_one_has_none() {
+    let mut pair = Pair::new();
+    for kind in COUNTING {
+        pair.clear();
+        let ten = params(kind, "10/day");
+        pair.doing(ten, Action::Grant, 5);
+        pair.doing(ten, Action::Take, 2);
+        let blocked = pair.doing(ten, Action::Block(60 * SECOND, Issued::now()), 0);
+        pair.now += SECOND;
+        let unblocked = pair.doing(ten, Action::Unblock(Issued::now()), 0);
+        pair.lose_data();
+        pair.merged(ten, &blocked);
+        assert_eq!(pair.doing(ten, Action::Peek, 1).lua.0.wait, 59 * SECOND, "{kind:?}");
+        pair.merged(ten, &unblocked);
+        pair.merged(ten, &blocked);
+        assert_eq!(pair.remaining(ten), 13, "{kind:?}");
+    }
+}
+
+#[test]
+fn a_merge_that_comes_after_a_reset_changes_nothing() {
+    let mut pair = Pair::new();
+    for kind in COUNTING {
+        pair.clear();
+        let ten = params(kind, "10/day");
+        let [first, second] = [3, 4].map(|cost| pair.doing(ten, Action::Take, cost));
+        pair.lose_data();
+        pair.merged(ten, &first);
+        pair.doing(ten, Action::Reset(Issued::now()), 0);
+        pair.merged(ten, &second);
+        assert_eq!(pair.remaining(ten), 10, "{kind:?}");
+    }
+}
+
+#[test]
+fn a_holder_is_put_back_under_its_number_while_there_is_room() {
+    let (mut pair, two) = (Pair::new(), params(Kind::Slots, "2"));
+    let tickets = [(); 2].map(|()| pair.doing(two, Action::Take, 1).lua.0.ticket);
+    pair.lose_data();
+    let mut passes = |action| pair.doing(two, action, 1).lua.0.allowed;
+    assert!(!passes(Action::Renew(tickets[1])));
+    assert!(passes(Action::Hold(tickets[1])) && passes(Action::Hold(tickets[1])));
+    assert!(pair.doing(two, Action::Take, 1).lua.0.ticket.position > tickets[1].position);
+    assert!(!pair.doing(two, Action::Hold(tickets[0]), 1).lua.0.allowed);
+    pair.now += 8 * SECOND;
+    assert_eq!(pair.remaining(two), 2);
+}
+
+#[test]
+fn a_short_limit_is_raised_to_what_is_known_and_never_added_to() {
+    let mut pair = Pair::new();
+    for kind in COUNTING {
+        pair.clear();
+        let ten = params(kind, "10/hour");
+        let known = pair.doing(ten, Action::Take, 6);
+        assert!(!pair.merged(ten, &known), "{kind:?}");
+        pair.lose_data();
+        pair.doing(ten, Action::Take, 2);
+        assert_eq!([(); 2].map(|()| pair.merged(ten, &known)), [true, false], "{kind:?}");
+        assert_eq!(pair.remaining(ten), 4, "{kind:?}");
+    }
+}
+
+#[test]
+fn any_number_of_losses_counts_nothing_twice() {
+    let (mut pair, thousand) = (Pair::new(), params(Kind::Fixed, "1000/month"));
+    let mut answers = vec![pair.doing(thousand, Action::Take, 10)];
+    for _ in 0..30 {
+        pair.lose_data();
+        pair.doing(thousand, Action::Take, 10);
+        answers.iter().for_each(|known| _ = pair.merged(thousand, known));
+        answers.push(pair.doing(thousand, Action::Peek, 1));
+    }
+    assert_eq!(pair.remaining(thousand), 690);
+}
