@@ -22,23 +22,25 @@ impl Ledger {
         let counts = match rule {
             "ledger-slots" => false,
             "ledger-failures" => status == 401,
-            _ => status != 429,
+            _ => status == 200,
         };
         *self.0.entry((rule, client)).or_default() += u64::from(counts);
     }
 
-    /// The rule's total in the ledger, and the sum of its clients' differences from Redis.
-    pub async fn compare(&self, rule: &'static str, rules: &str, redis: &str) -> (u64, u64) {
+    /// The rule's total in the ledger, what Redis lacks of its clients' counts, and what it has too much.
+    pub async fn compare(&self, rule: &'static str, rules: &str, redis: &str) -> (u64, u64, u64) {
         let store = RedisStore::builder(redis).deadline(Duration::from_secs(5)).open().unwrap();
         let layer = RateLimitLayer::builder().rules(rules.parse().unwrap()).store(store);
         let limiter = layer.build().unwrap().handle().limiter(rule).unwrap();
-        let (mut total, mut difference) = (0, 0);
+        let (mut total, mut missing, mut excess) = (0, 0, 0);
         for client in 0..CLIENTS {
             let stored = limiter.try_peek(client.to_string()).await.unwrap();
             let ran = self.0.get(&(rule, client)).copied().unwrap_or_default();
             total += ran;
-            difference += ran.abs_diff(stored.limit() - stored.remaining());
+            let stored = stored.limit() - stored.remaining();
+            missing += ran.saturating_sub(stored);
+            excess += stored.saturating_sub(ran);
         }
-        (total, difference)
+        (total, missing, excess)
     }
 }

@@ -60,13 +60,13 @@ impl Tally {
         self.statuses.get(&(rule, 200)).copied().unwrap_or_default()
     }
 
-    /// Answers that no rule should give: a new client always passes, and only `deny` answers 503.
+    /// Answers that no rule should give: a new client always passes, and only `deny` and `split` answer 503.
     pub fn wrong(&self) -> u64 {
         let is_right = |rule, status| match status {
             // A long run can fill a client's log.
             429 => POLICIES.contains(&rule) || rule == "ledger-log",
             401 => rule == "ledger-failures",
-            503 => rule == "deny",
+            503 => matches!(rule, "deny" | "split"),
             _ => status == 200,
         };
         let wrong = self.statuses.iter().filter(|&(&(rule, status), _)| !is_right(rule, status));

@@ -279,6 +279,12 @@ impl Ledger {
         })
     }
 
+    /// Whether a period that holds `time` starts with this lineage.
+    pub(super) fn has(&self, lineage: u64, time: u64) -> bool {
+        let periods = self.periods.iter().filter(|period| period.holds(time));
+        periods.filter_map(|period| period.tallies.first()).any(|tally| tally.first == lineage)
+    }
+
     /// Whether a charge of this lineage came before the last reset. 0 stands for the present.
     pub(super) fn forgives(&self, lineage: u64) -> bool {
         (1..self.reset).contains(&lineage)

@@ -179,7 +179,8 @@ impl State {
             other => each!(other, it => it.algorithm.usage(params, now), _ => Usage::default()),
         };
         Snapshot {
-            at: now / 1_000,
+            // Rounding down would make a copy refill before the state does.
+            at: now.div_ceil(1_000),
             width: params.width(),
             usage,
             blocked_for: self.blocked_for(now),

@@ -171,13 +171,14 @@ impl AlgorithmState for Window {
         self.count + self.last
     }
 
-    fn periods(&self, params: &Params, _stamp: u64, _now: u64) -> SmallVec<[(Period, u64); 2]> {
+    fn periods(&self, params: &Params, stamp: u64, _now: u64) -> SmallVec<[(Period, u64); 2]> {
         let Self { end, width, count, last, .. } = *self;
         let own = params.window_at(end.saturating_sub(1));
         let start = if width == params.width() && own[1] == end {
             own[0]
         } else {
-            end.saturating_sub(width)
+            // A calendar's period may be longer than its usual width.
+            end.saturating_sub(width).min(stamp / 1_000)
         };
         let periods = [([start.saturating_sub(width), start], last), ([start, end], count)];
         let periods = periods.into_iter().filter(|&([start, end], _)| start < end);

@@ -64,14 +64,15 @@ impl<A: AlgorithmState> KeyState<A> {
         let needs_ledger = params.keeps_ledger
             || self.algorithm.has_other_period(params, now)
             || known.iter().any(|known| known.snapshot.ledger.is_some());
-        if extras.ledger.is_none() && needs_ledger {
+        let is_converted = extras.ledger.is_none() && needs_ledger;
+        if is_converted {
             // A merge does not know the calendar, which only a window's own state could stand in for.
             let ledger = if is_merge && !params.kind.is_window() {
                 Ledger::new()
             } else {
                 self.to_ledger(params, extras, stamp, now)
             };
-            changed = !ledger.periods.is_empty();
+            changed = params.kind.is_window() && !ledger.periods.is_empty();
             (extras.ledger, extras.shorter) = (Some(ledger), None);
         }
 
@@ -93,6 +94,9 @@ impl<A: AlgorithmState> KeyState<A> {
                 outcome
             }
         };
+        let changed = changed || raised || ran;
+        // A bucket or a log would convert to less at a later time, so no node may see a ledger that was not stored.
+        extras.ledger.take_if(|_| is_converted && !changed && !params.kind.is_window());
         if let Some(ledger) = &mut extras.ledger {
             ledger.bound();
             if params.kind.is_window() {
@@ -107,7 +111,7 @@ impl<A: AlgorithmState> KeyState<A> {
             (result.raised, result.proves_loss) =
                 (raised, raised && known.iter().any(is_unexplained));
         }
-        (result, changed || raised || ran)
+        (result, changed)
     }
 
     fn run_beside(
@@ -144,6 +148,10 @@ impl<A: AlgorithmState> KeyState<A> {
             Action::Take if result.allowed => (CHARGED, cost),
             Action::Force | Action::Backdate(_) => (CHARGED, cost),
             Action::Lease(_) => (CHARGED, result.granted),
+            // A charge from before the key had a ledger may have expired without getting into it.
+            Action::Refund(_) if past.lineage == OLD_USAGE && !ledger.has(OLD_USAGE, time) => {
+                (REFUNDED, 0)
+            }
             Action::Refund(_) | Action::Uncharge(_) => (REFUNDED, cost),
             Action::Grant => {
                 ledger.start_lineage();

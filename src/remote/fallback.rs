@@ -64,6 +64,7 @@ pub(super) fn decide(
             Some(refusal) => Fallback::Decided(refusal),
             None if policy == OnStoreError::Deny => Fallback::Deny,
             None => {
+                entry.ask_at = None;
                 let action =
                     if operation.action == Action::Take { Action::Force } else { Action::Peek };
                 let ticket = entry.apply(&operation.with(action), time).ticket;

@@ -110,6 +110,7 @@ type Callback = Box<dyn FnOnce(Outcome) + Send>;
 #[derive(Default)]
 struct Stage {
     is_taken: bool,
+    is_withdrawn: bool,
     outcome: Option<Outcome>,
     callbacks: Vec<Callback>,
 }
@@ -128,9 +129,14 @@ impl Progress {
         }
     }
 
-    /// Makes the caller the one who tells the outcome, unless another is.
+    /// Makes the caller the one who tells the outcome, unless the charge was withdrawn. A store that wraps others may
+    /// try it again.
     fn take(&self) -> bool {
-        !std::mem::replace(&mut self.stage.lock().is_taken, true)
+        let mut stage = self.stage.lock();
+        if !stage.is_withdrawn {
+            (stage.is_taken, stage.outcome) = (true, None);
+        }
+        !stage.is_withdrawn
     }
 
     /// Whether a store has accepted it, or it has been withdrawn.
@@ -140,7 +146,10 @@ impl Progress {
 
     /// Ends it as not run, unless a store has accepted it.
     pub(crate) fn withdraw(&self, sender: &dyn Sender) {
-        if self.take() {
+        let mut stage = self.stage.lock();
+        if !stage.is_taken {
+            (stage.is_taken, stage.is_withdrawn) = (true, true);
+            drop(stage);
             self.end(sender, Outcome::NotRun, None);
         }
     }
@@ -160,9 +169,12 @@ impl Progress {
 
     fn end(&self, sender: &dyn Sender, outcome: Outcome, reply: Option<Reply>) {
         sender.hear(self, outcome, reply);
-        let ended = Stage { is_taken: true, outcome: Some(outcome), callbacks: Vec::new() };
-        let before = std::mem::replace(&mut *self.stage.lock(), ended);
-        before.callbacks.into_iter().for_each(|callback| callback(outcome));
+        let callbacks = {
+            let mut stage = self.stage.lock();
+            stage.outcome = Some(outcome);
+            std::mem::take(&mut stage.callbacks)
+        };
+        callbacks.into_iter().for_each(|callback| callback(outcome));
     }
 }
 

@@ -106,12 +106,18 @@ fn a_hundred_of_the_longest_logs_fit_under_the_default_cap() {
     assert!((0..100).all(|key| !take(&table, key, params).allowed));
 }
 
-/// Gives the key notes, and writes its number where a scan can read it.
-fn note(table: &Table, key: u32, params: &Params) {
-    table.edit(id(key), params, table.clock.read(), |entry, _| {
-        entry.idle_at = 3_600 * SECOND + u64::from(key);
-        entry.notes = Some(Box::default());
+/// Blocks the key, which boxes it, and writes its number where a scan can read it.
+fn block(table: &Table, key: u32, params: &Params, time: u64) {
+    table.edit(id(key), params, table.clock.read(), |entry, now| {
+        entry.state.set_block(time, now);
+        entry.idle_at = now + time + u64::from(key);
     });
+}
+
+fn boxed(table: &Table) -> usize {
+    let mut count = 0;
+    std::iter::successors(Some(0), |&cursor| table.scan(cursor, |_, _| count += 1)).for_each(drop);
+    count
 }
 
 #[test]
@@ -121,32 +127,32 @@ fn a_scan_visits_each_entry_that_stays_once_in_short_steps_while_the_table_grows
     table.configure(1_000, true);
     take(&table, u32::MAX, params);
     table.configure(1_000_000, true);
-    (0..5_000).for_each(|key| note(&table, key, &params));
+    (0..5_000).for_each(|key| block(&table, key, &params, 3_600 * SECOND));
 
     let (mut visits, mut cursor, mut added) = (vec![0; 5_000], Some(0), 5_000);
     while let Some(at) = cursor {
         let mut in_step = 0;
         cursor = table.scan(at, |entry, _| {
             in_step += 1;
-            let key = (entry.idle_at - 3_600 * SECOND) as usize;
+            let key = (entry.idle_at % SECOND) as usize;
             visits.get_mut(key).into_iter().for_each(|count| *count += 1);
         });
         assert!(in_step < 1_000, "{in_step} entries in one step");
-        (added..added + 500).for_each(|key| note(&table, key, &params));
+        (added..added + 500).for_each(|key| block(&table, key, &params, 3_600 * SECOND));
         added += 500;
     }
     assert!(added > 10_000 && visits.iter().all(|&count| count == 1));
 }
 
 #[test]
-fn an_entry_is_packed_again_once_its_notes_are_gone() {
-    let (table, _) = table(Kind::Fixed);
+fn an_entry_is_packed_again_once_its_block_is_over() {
+    let (table, clock) = table(Kind::Fixed);
     let params = params(Kind::Fixed, Quota::per_hour(5));
     take(&table, 1, params);
-    table.edit(id(1), &params, table.clock.read(), |entry, _| entry.notes = Some(Box::default()));
-    assert!(table.edit_boxed(id(1), |entry| entry.notes = None).is_some());
-    assert_eq!(take(&table, 1, params).remaining, 3);
-    assert!(table.edit_boxed(id(1), |_| ()).is_none());
+    block(&table, 1, &params, SECOND);
+    assert_eq!(boxed(&table), 1);
+    clock.advance(Duration::from_secs(1));
+    assert_eq!((take(&table, 1, params).remaining, boxed(&table)), (3, 0));
 }
 
 #[test]
@@ -165,30 +171,11 @@ fn a_table_without_requests_is_emptied_in_short_steps() {
 fn a_small_table_is_swept_only_now_and_then() {
     let ((table, clock), params) = (table(Kind::Token), params(Kind::Token, Quota::per_second(1)));
     table.configure(100, true);
-    note(&table, 1, &params);
-    table.edit_boxed(id(1), |entry| entry.idle_at = SECOND);
+    block(&table, 1, &params, SECOND);
     let gone_after = (1..100).find(|_| {
         clock.advance(Duration::from_secs(1));
         take(&table, 2, params);
-        table.edit_boxed(id(1), |_| ()).is_none()
+        boxed(&table) == 0
     });
     assert_eq!(gone_after, Some(30));
-}
-
-#[test]
-fn a_log_that_shrinks_outside_an_operation_gives_its_weight_back() {
-    let (table, clock) = table(Kind::Log);
-    let params = params(Kind::Log, Quota::per_minute(500));
-    for key in [1, 2] {
-        for _ in 0..500 {
-            clock.advance(Duration::from_millis(1));
-            take(&table, key, params);
-        }
-    }
-    table.edit(id(2), &params, table.clock.read(), |entry, _| entry.notes = Some(Box::default()));
-    table.edit_boxed(id(1), |entry| entry.state = State::new(Kind::Log)).unwrap();
-    let scan = |&cursor: &u64| table.scan(cursor, |entry, _| entry.state = State::new(Kind::Log));
-    std::iter::successors(Some(0), scan).for_each(drop);
-    clock.advance(Duration::from_secs(62));
-    assert!(table.purge());
 }

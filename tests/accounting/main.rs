@@ -7,6 +7,9 @@ mod site;
 mod support;
 
 mod blocks;
+mod database;
 mod latency;
 mod node;
 mod outages;
+mod quotas;
+mod stored;

@@ -173,6 +173,9 @@ async fn two_nodes_restore_the_latest_count_once(mut rig: Rig) {
         rig.restart_empty();
         early.stored().await;
         assert_eq!(late.stored().await, 65, "{algorithm}");
+        // The next algorithm would take over this one's usage.
+        drop((early, late));
+        rig.restart_empty();
     }
 }
 
@@ -214,7 +217,7 @@ async fn a_fleets_excess_is_not_granted_again(mut rig: Rig) {
 }
 
 #[tokio::test]
-async fn a_key_that_is_deleted_or_reset_while_the_store_is_up_starts_afresh() {
+async fn a_long_quota_starts_afresh_by_a_reset_and_not_by_deleting_its_key() {
     let redis = crate::support::redis::Redis::start();
     let clock = tower_quota::ManualClock::new();
     let store = tower_quota::RedisStore::builder(redis.url())
@@ -225,7 +228,7 @@ async fn a_key_that_is_deleted_or_reset_while_the_store_is_up_starts_afresh() {
     let keys: Vec<String> = redis.run(&["KEYS", "*:api:*"]);
     redis.run::<()>(&["DEL", &keys[0]]);
     clock.advance(Duration::from_secs(2));
-    assert_eq!(node.admits(5).await, 3);
+    assert_eq!(node.admits(5).await, 0);
     node.limiter().reset(CLIENT).await.unwrap();
     redis.run::<()>(&["CLIENT", "KILL", "TYPE", "normal"]);
     assert_eq!(node.stored().await, 3);

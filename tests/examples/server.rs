@@ -8,7 +8,7 @@ use crate::{
     site::rule,
     support::{
         eventually,
-        redis::{Proxy, Redis},
+        redis::{Proxy, Redis, Sentinels},
         server::{BINARY, Server, exit_of, stop},
         stores::{Kind, PATIENT, Rig},
     },
@@ -94,4 +94,35 @@ fn a_bad_store_is_exit_code_2_with_the_reason() {
         assert_eq!(output.status.code(), Some(2));
         assert!(said.contains(reason), "{said}");
     }
+}
+
+#[tokio::test]
+async fn three_nodes_keep_a_month_through_a_failover_an_old_snapshot_and_an_eviction() {
+    let (mut group, rules) = (Sentinels::start(), rule("api", "limit = '1000/year'"));
+    let nodes = [(); 3].map(|()| Server::start(&rules, Some(&group.url())));
+    let store = StoreOptions::new().deadline(PATIENT).open(group.url()).unwrap();
+    let use_thirty_more = async |total: u64| {
+        for node in nodes.iter().cycle().take(30) {
+            assert_eq!(node.status("/").await, 200);
+        }
+        eventually(&format!("{total} in Redis"), async || {
+            // A new layer knows nothing that it could tell Redis.
+            let layer =
+                RateLimitLayer::builder().rules(rules.parse().unwrap()).store(store.clone());
+            let limiter = layer.build().unwrap().handle().limiter("api").unwrap();
+            limiter.try_peek("127.0.0.1").await.is_ok_and(|it| it.remaining() == 1_000 - total)
+        })
+        .await;
+    };
+    use_thirty_more(30).await;
+    group.fail_over();
+    use_thirty_more(60).await;
+
+    group.primary.run::<()>(&["SAVE"]);
+    use_thirty_more(90).await;
+    group.primary.restart();
+    use_thirty_more(120).await;
+
+    group.primary.evict_down_to(1, "volatile-lru");
+    use_thirty_more(150).await;
 }

@@ -19,8 +19,7 @@ async fn an_idle_node_sends_nothing_until_the_node_count_is_wanted() {
     let store = store(&redis.url());
     let limiter = strict("api", Quota::per_minute(5), &store).build().unwrap();
     _ = limiter.check("ann").await.unwrap();
-    // A check of the marker may follow that one. It is over once the next has been answered.
-    _ = limiter.check("ann").await.unwrap();
+
     sleep(SECOND / 10).await;
     let before = commands(&redis);
     time::pause();
@@ -29,7 +28,25 @@ async fn an_idle_node_sends_nothing_until_the_node_count_is_wanted() {
     assert_eq!((commands(&redis), redis.calls("zadd")), (before, 0));
 
     assert_eq!(store.nodes(), 1);
-    eventually("heartbeats", async || redis.calls("zadd") >= 2).await;
+    eventually("heartbeats", async || store.nodes() == 1 && redis.calls("zadd") >= 2).await;
+}
+
+#[tokio::test]
+async fn an_idle_node_with_a_monthly_rule_sends_nothing() {
+    let redis = Redis::start();
+    let limiter = Limiter::builder("api")
+        .limit(Quota::per_month(5))
+        .store(store(&redis.url()))
+        .build()
+        .unwrap();
+    _ = limiter.check("ann").await.unwrap();
+    eventually("the heartbeat that goes with it", async || redis.calls("zadd") > 0).await;
+    sleep(2 * SECOND).await;
+    let before = commands(&redis);
+    time::pause();
+    sleep(600 * SECOND).await;
+    time::resume();
+    assert_eq!(commands(&redis), before);
 }
 
 #[tokio::test]

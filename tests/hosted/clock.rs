@@ -24,7 +24,8 @@ async fn nodes_with_different_clocks_count_by_the_servers() {
             let rule = strict("api", Quota::per_month(5), &stores[index]).algorithm(algorithm);
             rule.clock(clock).build().unwrap()
         });
-        assert_eq!((admitted(&one, "ann", 3).await, admitted(&other, "ann", 5).await), (3, 2));
+        let key = &format!("{algorithm:?}");
+        assert_eq!((admitted(&one, key, 3).await, admitted(&other, key, 5).await), (3, 2));
     }
     for key in keys(&redis) {
         assert!((1..130 * 86_400).contains(&redis.run::<i64>(&["TTL", &key])), "{key}");

@@ -136,48 +136,40 @@ async fn a_server_that_restarts_empty_behind_a_proxy_is_noticed_by_every_node() 
     let proxy = Twemproxy::start(&servers, "").await;
     let nodes =
         [(); 2].map(|()| strict("api", Quota::per_day(9), &store(&proxy.url())).build().unwrap());
-    for node in &nodes {
+    let clients = ["ann", "bob"];
+    for (node, client) in nodes.iter().zip(clients) {
         reaches_redis(node).await;
+        assert_eq!(admitted(node, client, 4).await, 4);
     }
     servers[0].restart();
     // The second node meets neither an error nor a missing script.
-    for (node, losses) in nodes.iter().zip(1..) {
-        eventually("the loss", async || {
-            reaches_redis(node).await;
-            logs.count("has lost its data") == losses
-        })
-        .await;
+    for (node, client) in nodes.iter().zip(clients) {
+        reaches_redis(node).await;
+        assert_eq!(admitted(node, client, 9).await, 5);
     }
+    assert_eq!(logs.count("has lost"), 2, "{}", logs.text());
 }
 
 #[tokio::test]
-async fn hidden_servers_are_restored_only_if_all_have_lost_their_data() {
+async fn hidden_servers_get_back_what_any_of_them_has_lost() {
     for emptied in [&[0][..], &[1], &[0, 1]] {
         let mut servers = [Redis::start(), Redis::start()];
         let proxy = Twemproxy::start(&servers, HASH_TAG).await;
         let node = || strict("api", Quota::per_month(9), &store(&proxy.url())).build().unwrap();
         let (limiter, clients) = (node(), || (0..32).map(|n| format!("client {n}")));
-        let markers = |redis: &Redis| redis.run::<Vec<String>>(&["KEYS", "*marker"]).len();
-        let has_all_markers = async |servers: &[Redis; 2]| {
-            reaches_redis(&limiter).await;
-            markers(&servers[0]) + markers(&servers[1]) == 9
-        };
-        eventually("the markers", async || has_all_markers(&servers).await).await;
+        reaches_redis(&limiter).await;
         for client in clients() {
             assert_eq!(admitted(&limiter, &client, 4).await, 4);
         }
 
         emptied.iter().for_each(|&index| servers[index].restart());
-        eventually("the markers", async || has_all_markers(&servers).await).await;
-        limiter.flush().await.unwrap();
+        eventually("the flush", async || limiter.flush().await.is_ok()).await;
 
         let (newcomer, mut left) = (node(), BTreeSet::new());
         for client in clients() {
             left.insert(newcomer.try_peek(client).await.unwrap().remaining());
         }
-        // A client of an emptied server starts afresh, and nobody is charged twice.
-        let expected: &[u64] = if emptied.len() == 2 { &[5] } else { &[5, 9] };
-        assert_eq!(Vec::from_iter(left), expected, "{emptied:?}");
+        assert_eq!(Vec::from_iter(left), [5], "{emptied:?}");
     }
 }
 

@@ -176,8 +176,9 @@ async fn a_failover_to_a_replica_that_lags_grants_it_twice_with_a_higher_fence()
         Limiter::builder("r").in_flight(1).clock(clock.clone()).store(store).build().unwrap()
     };
     let (lock, other) = (node(), node());
-    // A replica that had nothing at all would count as an empty store, and be told of the holder.
+
     eventually("the primary", async || lock.try_peek("job").await.is_ok()).await;
+    group.primary.run::<()>(&["SET", "replicated", ""]);
     eventually("the replica", async || group.replica.run::<u32>(&["DBSIZE"]) > 0).await;
     group.replica.process.freeze();
     group.primary.run::<()>(&["CLIENT", "KILL", "TYPE", "replica"]);

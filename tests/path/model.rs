@@ -20,7 +20,7 @@ use tower_quota::{
     Rule, Rules, Scope, Store, extract,
 };
 
-use crate::{setup::now, support::http::request};
+use crate::support::http::request;
 
 const CLIENTS: [&str; 3] = ["192.0.2.1", "192.0.2.2", "192.0.2.3"];
 
@@ -312,7 +312,8 @@ fn run(seed: u64, has_store: bool) -> [usize; 2] {
         .boxed_local();
         assert_eq!(poll(&mut peek, 5), Some(true));
     }
-    now(layer.handle().flush()).unwrap();
+    let mut flush = async { layer.handle().flush().await.unwrap() }.boxed_local();
+    assert_eq!(poll(&mut flush, 20), Some(true));
     verdicts
 }
 

@@ -51,12 +51,18 @@ async fn a_keys_text_is_in_redis_only_with_reveal_key_and_only_beside_a_block() 
             "limit = '1/s'; key = 'header:x-api-key'; block_for = '1m'; reveal_key = {reveals}"
         ));
         let (node, other) = (site.node(&text), site.node(&text).handle());
-        let companions = || redis.run::<Vec<String>>(&["KEYS", "*:x"]).len();
-        assert_eq!((admitted(&node, 1, ann).await, companions()), (1, 0));
-        assert_eq!((admitted(&node, 1, ann).await, companions()), (0, reveals.into()));
+        let texts = || {
+            let companions = redis.run::<Vec<String>>(&["KEYS", "*:x"]);
+            companions
+                .iter()
+                .filter(|key| redis.run::<Vec<u8>>(&["GET", key]).ends_with(b"ann"))
+                .count()
+        };
+        assert_eq!((admitted(&node, 1, ann).await, texts()), (1, 0));
+        assert_eq!((admitted(&node, 1, ann).await, texts()), (0, reveals.into()));
         assert_eq!(listed(&other).await, [(reveals.then(|| "ann".into()), 60)]);
         site.wait(60);
-        assert_eq!((admitted(&node, 1, ann).await, companions()), (1, 0));
+        assert_eq!((admitted(&node, 1, ann).await, texts()), (1, 0));
     }
 }
 

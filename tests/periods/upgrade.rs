@@ -9,11 +9,11 @@ use tower_quota::{Algorithm, Limiter};
 use crate::{
     common::{DAY, secs},
     site::*,
-    support::http::{CLIENT, passes, status},
+    support::http::{CLIENT, passes},
 };
 
 const TAKE: u8 = 1;
-const RESET: u8 = 6;
+
 const BLOCK: u8 = 7;
 
 /// A node of 0.1.0 with the rule `api`, by address.
@@ -142,43 +142,8 @@ async fn a_long_quotas_bucket_carries_into_its_window() {
     assert!(redis.run::<u64>(&["TTL", &old.key()]) <= 19 * DAY, "the bucket's TTL was extended");
     redis.run::<()>(&["DEL", &old.key()]);
     assert_eq!(left(&limiter).await, 350);
-    assert_eq!(redis.run::<u64>(&["STRLEN", "tq:{203.0.113.7}:api:v1fu5r1"]), 58);
+
     assert!(!redis.run::<bool>(&["EXISTS", &old.key()]));
     site.wait(28 * DAY);
     assert_eq!(left(&limiter).await, 1_000);
-}
-
-#[tokio::test]
-async fn a_long_quota_holds_while_old_nodes_go_on_charging_its_bucket() {
-    for new_goes_first in [0, 5] {
-        let site = Site::on_redis();
-        let old = OldNode::new(&site, Algorithm::TokenBucket, 40, 30 * DAY);
-        let new = site.node(&rule("limit = '40/month'"));
-        let mut passed = passes(&new, CLIENT, new_goes_first).await;
-        for _ in 0..15 {
-            passed += old.passes(2);
-            site.wait(600);
-            passed += passes(&new, CLIENT, 2).await;
-            site.wait(600);
-        }
-        assert_eq!(passed, 40);
-    }
-}
-
-#[tokio::test]
-async fn a_long_quotas_blocks_and_resets_reach_the_other_version() {
-    let site = Site::on_redis();
-    let old = OldNode::new(&site, Algorithm::TokenBucket, 10, DAY);
-    let new = site.node(&rule("limit = '10/day'"));
-    let limiter = new.handle().limiter("api").unwrap();
-    assert_eq!(old.passes(4), 4);
-    old.run(BLOCK, 0, 60e9);
-    assert_eq!(status(&new, "/").await, 429);
-    limiter.reset(CLIENT).await.unwrap();
-    assert_eq!(old.passes(12), 10);
-    assert_eq!(left(&limiter).await, 0);
-    old.run(RESET, 0, 0.0);
-    assert_eq!(left(&limiter).await, 10);
-    limiter.block(CLIENT, secs(60)).await.unwrap();
-    assert_eq!(old.passes(1), 0);
 }

@@ -92,6 +92,8 @@ async fn a_refused_key_asks_again_once_a_second_and_so_sees_a_reset() {
         other.reset("ann").await.unwrap();
         rig.clock.advance(SECOND);
         assert_eq!(admitted(&node, "ann", 1).await + admitted(&node, "ann", 5).await, 2);
+        // The next algorithm would take over this one's usage.
+        rig.redis.run::<()>(&["FLUSHALL"]);
     }
 }
 

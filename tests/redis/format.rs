@@ -109,8 +109,27 @@ async fn wide_counts_grants_and_companions_have_these_bytes() {
     assert_eq!(admitted(&limiter, "ann", 3).await, 2);
     assert_eq!(value(0)[50..], doubles(&[1.0, 1.0, NOW, NOW + 60e6, -1.0]));
     assert_eq!(keys(&rig.redis)[1], keys(&rig.redis)[0].clone() + ":x");
-    let numbers = [doubles(&[0.0, 0.0, 1.0, NOW + 86_500e6]), doubles(&[0.0; 14])].concat();
+    // The serials of the block and of the grant come from the real clock.
+    let [blocked, granted] =
+        [50, 66].map(|at| f64::from_le_bytes(value(1)[at..at + 8].try_into().unwrap()));
+    assert!(blocked > granted && granted > 0.0);
+    let order = [0.0, 0.0, blocked, 0.0, granted, 0.0, 0.0, 0.0, NOW + 100e6];
+    let numbers =
+        [doubles(&[0.0, 0.0, 1.0, NOW + 86_500e6]), doubles(&order), doubles(&[0.0; 5])].concat();
     assert_eq!(value(1), [&0xE171u16.to_le_bytes()[..], &numbers, b"ann"].concat());
+}
+
+#[tokio::test]
+async fn a_long_quota_ends_with_its_ledger() {
+    let rig = Rig::new();
+    let limiter = rig.node(Algorithm::FixedWindow, Quota::per_day(10));
+    _ = limiter.check_n("ann", 3).await.unwrap();
+    let value = rig.redis.run::<Vec<u8>>(&["GET", &keys(&rig.redis)[0]]);
+    let (lineage, day) = (f64::from_le_bytes(value[58..66].try_into().unwrap()), 86_400e6);
+    let head = [lineage, 0.0, day, 1.0];
+    let period = [day, NOW, NOW + day, NOW + day, NOW, 1.0];
+    let tally = [lineage, lineage, 3.0, 0.0, 0.0];
+    assert_eq!(value[58..], [doubles(&head), doubles(&period), doubles(&tally)].concat());
 }
 
 #[tokio::test]
@@ -123,13 +142,19 @@ async fn a_key_lives_for_as_long_as_it_matters() {
     let window = Quota::new(4, 300 * day as u32 * SECOND);
     let to_its_end = 300 * day - now.0 % (300 * day);
     for (algorithm, quota, seconds) in [
-        (Algorithm::TokenBucket, Quota::per_day(4), day / 4),
-        (Algorithm::LeakyBucket, Quota::per_day(4), day / 4),
-        (Algorithm::SlidingLog, Quota::per_day(4), day),
+        (Algorithm::TokenBucket, Quota::per_hour(4), 900),
+        (Algorithm::LeakyBucket, Quota::per_hour(4), 900),
+        (Algorithm::SlidingLog, Quota::per_hour(4), 3_600),
+        // A long quota's ledger is kept through the period after its own.
+        (Algorithm::TokenBucket, window, to_its_end + 300 * day),
+        (Algorithm::SlidingLog, window, to_its_end + 300 * day),
         (Algorithm::FixedWindow, window, to_its_end),
         (Algorithm::SlidingWindow, window, to_its_end + 300 * day),
     ] {
-        let limiter = strict("api", quota, &store).algorithm(algorithm).build().unwrap();
+        let limiter = strict(&format!("{algorithm:?} {seconds}"), quota, &store)
+            .algorithm(algorithm)
+            .build()
+            .unwrap();
         limiter.peek("ann").await;
         assert_eq!(keys(&redis), [""; 0], "a peek wrote a key");
         _ = limiter.check("ann").await.unwrap();
@@ -142,9 +167,9 @@ async fn a_key_lives_for_as_long_as_it_matters() {
         limiter.block("ann", 1_000 * day as u32 * SECOND).await.unwrap();
         // A key that is written again gets an hour more, which spares later writes a new TTL.
         lives(1_000 * day + 3_600);
-        redis.run::<()>(&["DEL", &key]);
+        redis.run::<()>(&["DEL", &key, &format!("{key}:x")]);
     }
     tower_quota::Store::nodes(&store);
     eventually("a heartbeat", async || redis.run(&["EXISTS", "tq:{s0}:v1nodes"])).await;
-    assert!((1..=10).contains(&redis.run::<i64>(&["TTL", "tq:{s0}:v1nodes"])));
+    assert!((1..=30).contains(&redis.run::<i64>(&["TTL", "tq:{s0}:v1nodes"])));
 }

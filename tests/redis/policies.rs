@@ -77,7 +77,9 @@ async fn split_shares_what_was_left_among_the_nodes_last_alive() {
     assert_eq!(stranger.nodes(), 1);
 
     let node = |algorithm, limit| {
-        let builder = Limiter::builder("api").limit(Quota::per_day(limit)).algorithm(algorithm);
+        let builder = Limiter::builder(format!("{algorithm:?}"))
+            .limit(Quota::per_day(limit))
+            .algorithm(algorithm);
         builder.store(stores[0].clone()).clock(rig.clock.clone())
     };
     let split = |algorithm, limit| {
@@ -104,7 +106,7 @@ async fn split_shares_what_was_left_among_the_nodes_last_alive() {
 #[tokio::test]
 async fn a_foreign_value_spoils_only_its_own_key() {
     let (rig, logs) = (Rig::new(), Logs::capture());
-    let lookalike = "x".repeat(42);
+    let (lookalike, mut rounds) = ("x".repeat(42), 100..);
     let writes: [&[&str]; 7] = [
         &["SET", "hello"],
         &["SET", ""],
@@ -117,16 +119,16 @@ async fn a_foreign_value_spoils_only_its_own_key() {
     for algorithm in AT_ONCE.into_iter().chain([Algorithm::LeakyBucket]) {
         let node = rig.node(algorithm, Quota::per_day(10));
         for write in writes {
-            rig.redis.run::<()>(&["FLUSHALL"]);
-            _ = node.check("spoilt").await.unwrap();
-            let key = keys(&rig.redis).remove(0);
+            let spoilt = &*format!("203.0.113.{}", rounds.next().unwrap());
+            let [a, b, c] = ["a", "b", "c"].map(|name| format!("{name} beside {spoilt}"));
+            _ = node.check(spoilt).await.unwrap();
+            let key = keys(&rig.redis).into_iter().find(|key| key.contains(spoilt)).unwrap();
             rig.redis.run::<()>(&["DEL", &key]);
             rig.redis.run::<()>(&[&[write[0], &key], &write[1..]].concat());
             let before: Vec<u8> = rig.redis.run(&["DUMP", &key]);
-            let batch =
-                tokio::join!(reason(&node, "a"), reason(&node, "spoilt"), reason(&node, "b"));
+            let batch = tokio::join!(reason(&node, a), reason(&node, spoilt), reason(&node, b));
             assert_eq!(batch, (None, Some(Reason::StoreUnavailable), None), "{write:?}");
-            assert_eq!(reason(&node, "c").await, None);
+            assert_eq!(reason(&node, c).await, None);
             assert_eq!(rig.redis.run::<Vec<u8>>(&["DUMP", &key]), before);
         }
     }
@@ -163,10 +165,11 @@ async fn a_full_redis_gets_the_policy_until_it_has_room() {
         let node = rig.node(algorithm, Quota::per_day(10));
         reaches_redis(&node).await;
         rig.redis.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
-        assert_eq!(reason(&node, "ann").await, Some(Reason::StoreUnavailable));
+        let key = &format!("{algorithm:?}");
+        assert_eq!(reason(&node, key).await, Some(Reason::StoreUnavailable));
         rig.redis.run::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
         reaches_redis(&node).await;
-        assert_eq!(admitted(&node, "ann", 20).await, 10);
+        assert_eq!(admitted(&node, key, 20).await, 10);
     }
     assert_eq!((logs.count("maxmemory"), logs.count("Redis is back")), (4, 4), "{}", logs.text());
 }

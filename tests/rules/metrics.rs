@@ -151,11 +151,22 @@ async fn settlements_show_while_they_wait_and_when_they_are_given_up() {
     limiter.flush().await.unwrap();
     assert_eq!(scrape.sum(&["settlements_dropped_total"]), 0.0);
 
+    // A settlement whose reply is lost is sent again, and counts once.
+    proxy.lose_reply_to(b"backdate");
+    limiter.charge("cy", 1);
+    limiter.flush().await.unwrap();
+    is_back().await;
+    assert_eq!(
+        (proxy.replies_to_lose(), limiter.try_peek("cy").await.unwrap().remaining()),
+        (0, 99)
+    );
+    assert_eq!(scrape.sum(&["settlements_dropped_total"]), 0.0);
+
     // The store's own probe may be the call whose reply is lost.
     eventually("a lost reply", async || {
         is_back().await;
         proxy.lose_replies(1);
-        limiter.charge("ann", 1);
+        _ = limiter.check("ann").await;
         limiter.flush().await.unwrap();
         scrape.sum(&["settlements_dropped_total{rule=\"api\",cause=\"reply_lost\"}"]) > 0.0
     })

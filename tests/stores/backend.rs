@@ -181,13 +181,12 @@ async fn nodes_count_each_other_only_when_asked_and_forget_one_that_stops() {
     let database = Database::new();
     let mut stores = vec![database.store(), database.store(), database.store()];
     sleep(10 * SECOND).await;
-    assert_eq!(database.data().writes, 1, "only the marker");
+    assert!(database.keys().is_empty());
     for count in [3, 2] {
-        for store in &stores {
-            store.nodes();
-            sleep(SECOND / 10).await;
+        for _ in 0..40 {
+            stores.iter().for_each(|store| _ = store.nodes());
+            sleep(SECOND).await;
         }
-        sleep(6 * SECOND).await;
         assert_eq!(stores.pop().unwrap().nodes(), count);
     }
 }

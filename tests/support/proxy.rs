@@ -29,6 +29,8 @@ struct State {
     cut: bool,
     dropped: bool,
     replies_to_lose: usize,
+    /// A request with these bytes loses its reply.
+    fatal_word: Option<&'static [u8]>,
     connections: usize,
     sockets: Vec<TcpStream>,
 }
@@ -86,8 +88,14 @@ impl Proxy {
         self.change(|state| state.replies_to_lose = count);
     }
 
+    /// The same for the next batch that has `word` in it.
+    pub fn lose_reply_to(&self, word: &'static [u8]) {
+        self.change(|state| state.fatal_word = Some(word));
+    }
+
     pub fn replies_to_lose(&self) -> usize {
-        self.shared.state().replies_to_lose
+        let state = self.shared.state();
+        state.replies_to_lose + usize::from(state.fatal_word.is_some())
     }
 
     /// How many connections it has accepted.
@@ -128,6 +136,13 @@ impl Shared {
         }
     }
 
+    fn inspect(&self, request: &[u8]) {
+        let mut state = self.state();
+        let found =
+            state.fatal_word.take_if(|word| request.windows(word.len()).any(|it| it == *word));
+        state.replies_to_lose += usize::from(found.is_some());
+    }
+
     fn loses(&self, reply: &[u8]) -> bool {
         let mut state = self.state();
         // Only a batch is answered with a bulk string.
@@ -160,6 +175,9 @@ fn relay(mut from: TcpStream, mut to: TcpStream, is_reply: bool, shared: &Arc<Sh
         let mut buffer = vec![0; 65_536];
         while let Ok(length @ 1..) = from.read(&mut buffer) {
             let bytes = buffer[..length].to_vec();
+            if !is_reply {
+                reader.inspect(&bytes);
+            }
             if is_reply && reader.loses(&bytes) || link.send((Instant::now(), bytes)).is_err() {
                 break;
             }

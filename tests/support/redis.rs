@@ -54,10 +54,29 @@ impl Redis {
         process
     }
 
-    /// Kills it if it runs, and starts it again, empty, on the same port.
+    /// Kills it if it runs, and starts it again on the same port, with what it last saved.
     pub fn restart(&mut self) {
         self.process.kill();
         self.process = Self::launch(self.port, &self.folder, &self.flags);
+    }
+
+    /// Where it saves its data.
+    pub fn dump_file(&self) -> std::path::PathBuf {
+        self.folder.path().join("dump.rdb")
+    }
+
+    pub fn restart_empty(&mut self) {
+        self.process.kill();
+        _ = std::fs::remove_file(self.dump_file());
+        self.restart();
+    }
+
+    /// Makes it evict keys until it uses this many bytes at most.
+    pub fn evict_down_to(&self, bytes: u64, policy: &str) {
+        self.run::<()>(&["CONFIG", "SET", "maxmemory-eviction-tenacity", "100"]);
+        self.run::<()>(&["CONFIG", "SET", "maxmemory-policy", policy]);
+        self.run::<()>(&["CONFIG", "SET", "maxmemory", &bytes.to_string()]);
+        self.run::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
     }
 
     pub fn url(&self) -> String {
@@ -167,6 +186,14 @@ impl Sentinels {
             });
         }
         Self { primary, replica, sentinels }
+    }
+
+    /// Kills the primary, and restarts it empty once the replica has taken its place.
+    pub fn fail_over(&mut self) {
+        self.primary.process.kill();
+        wait_for("the promotion", || self.replica.info("role").as_deref() == Some("master"));
+        std::mem::swap(&mut self.primary, &mut self.replica);
+        self.replica.restart_empty();
     }
 
     pub fn url(&self) -> String {

@@ -135,6 +135,14 @@ impl Rig {
         }
     }
 
+    /// Runs a statement on the store's database.
+    pub fn run_sql(&self, sql: String) {
+        match &self.server {
+            Server::Postgres(postgres) => _ = postgres.run(&sql),
+            _ => _ = sqlite(&self.url(), sql.leak()).unwrap(),
+        }
+    }
+
     /// Calls get no answer until `thaw`, and then run.
     pub fn freeze(&self) {
         match &self.server {

@@ -190,11 +190,25 @@ impl Cache {
         applied: u64,
         circumstances: Circumstances<impl FnOnce() -> bool, impl FnOnce() -> bool>,
     ) -> Option<Loss> {
-        let (mut answer, now) = (snapshot?, self.clock.read());
-        let Progress { target, operation, .. } = charge;
+        let (Progress { target, operation, .. }, now) = (charge, self.clock.read());
+        // Only a request's refusal makes the node refuse by itself.
+        let is_refused =
+            !result.allowed && matches!(operation.action, Action::Take | Action::Probe);
+        let Some(mut answer) = snapshot else {
+            // The charge went out as one with others, and the first of them has brought the answer.
+            let refuse = |entry: &mut CacheEntry| {
+                (entry.ask_at, entry.head.throttled) = (Some(now.monotonic + ASK_AGAIN), true)
+            };
+            if is_refused {
+                self.entries.with(target.id, |cell, ()| {
+                    (!cell.head().1).then(|| cell.edit(self.kind, refuse))
+                });
+            }
+            return None;
+        };
         let Circumstances { is_owed, awaits_merge, unchecked, reveals_key } = circumstances;
-        let clock_offset =
-            (answer.at.min(1 << 52) * 1_000).wrapping_sub(self.own_time(now) / 1_000 * 1_000);
+        let clock_offset = (answer.at.min(1 << 52) * 1_000)
+            .wrapping_sub(self.own_time(now).next_multiple_of(1_000));
         self.clock_offset.store(clock_offset, Relaxed);
         self.recent[target.id.spread(RECENT)].store(target.id.0, Relaxed);
         if answer.ledger.is_none() || answer.blocked_for > 0 {
@@ -265,9 +279,6 @@ impl Cache {
                 has_ledger: answer.ledger.is_some(),
                 throttled: entry.head.throttled || !result.allowed,
             };
-            // Only a request's refusal makes the node refuse by itself.
-            let is_refused =
-                !result.allowed && matches!(operation.action, Action::Take | Action::Probe);
             if is_refused && (self.kind != Kind::Slots || is_blocked) || entry.ask_at.is_some() {
                 entry.ask_at = Some(now.monotonic + ASK_AGAIN);
             }

@@ -30,7 +30,7 @@ fn filled(first_cost: u32) -> Pair {
 /// What is left after `operation`, and its wait.
 fn bounded(pair: &mut Pair, operation: Operation) -> (u64, u64) {
     let before = pair.redis.calls("lrange");
-    let result = pair.in_lua(&[vec![charge("ann", operation)]])[0][0].unwrap().result;
+    let result = pair.in_lua(&[vec![charge("ann", operation)]])[0][0].as_ref().unwrap().result;
     let chunks = pair.redis.calls("lrange") - before;
     assert!(chunks <= MOST_CHUNKS, "{operation:?} read {chunks} chunks");
     (result.remaining, result.wait)

@@ -93,6 +93,15 @@ return function(operation, extras, blocked, ledger, own)
   end
   if COUNTERS[action] then
     local amount = action == 'lease' and passes or operation.cost
+    if action == 'refund' and lineage == 0 then
+      -- A charge from before the key had a ledger may have expired without getting into it.
+      local is_counted = false
+      for _, period in ipairs(ledger) do
+        is_counted = is_counted or period.start <= time and time < period.ends and period[1] and period[1].first == 0
+      end
+      amount = is_counted and amount or 0
+    end
+
     Ledger.add(ledger, own, operation.params, time, lineage, COUNTERS[action], amount)
   end
   if operation.params.algorithm.show then

@@ -43,7 +43,7 @@ local function apply(operation, index, action, times, may_hold_back)
   if not (stamp and stamp > 0 and stamp < 2 ^ 53) then
     return FOREIGN, true
   end
-  local Ledger, ledger, own, extras, changed
+  local Ledger, ledger, own, extras, changed, is_converted
   if trailer and #trailer ~= GRANT_SIZE then
     Ledger = require('ledger')
     ledger, trailer = Ledger.read(trailer)
@@ -61,7 +61,7 @@ local function apply(operation, index, action, times, may_hold_back)
   if not ledger and (params.keeps_ledger or has_other_period or known and known[1] and known[1].ledger) then
     Ledger = require('ledger')
     ledger = require('merge').to_ledger(algorithm, params, stamp, extras, action == 'merge')
-    changed = ledger[1] ~= nil
+    is_converted, changed = true, algorithm.show and ledger[1] ~= nil
   end
   local holds_back = may_hold_back and not extras and not algorithm.writes_itself
   if holds_back then
@@ -89,11 +89,10 @@ local function apply(operation, index, action, times, may_hold_back)
     end
     changed = changed or raised
   end
+  local changed_before, is_new_period = changed, false
   if ledger and action ~= 'merge' then
-    local moved
-    own, moved = Ledger.enter(ledger, params)
-    extras, moved = Ledger.show(ledger, own, params, extras, moved)
-    changed = changed or moved
+    own, changed, is_new_period = Ledger.enter(ledger, params)
+    extras, changed = Ledger.show(ledger, own, params, extras, changed)
   end
 
   local passes, wait, position = 0, 0, 0
@@ -132,6 +131,15 @@ local function apply(operation, index, action, times, may_hold_back)
   end
 
   local value, ttl, packed_ledger, keep_until
+  if changed_before and not changed then
+    changed = true
+    if is_new_period then
+      table.remove(ledger)
+    end
+  elseif is_converted and not changed and not algorithm.show then
+    -- A bucket or a log would convert to less at a later time, so no node may see a ledger that was not stored.
+    ledger = nil
+  end
   if ledger then
     packed_ledger, keep_until = Ledger.write(ledger)
   end

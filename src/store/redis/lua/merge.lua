@@ -36,7 +36,7 @@ function Merge.to_ledger(algorithm, params, stamp, extras, lacks_calendar)
   end
   local function add_window(ends, width, count, last)
     local start, own_end = Ledger.window_at(params, ends - 1)
-    start = width == own_width and own_end == ends and start or ends - width
+    start = width == own_width and own_end == ends and start or min(ends - width, stamp)
     add(width, start - width, start, last)
     add(width, start, ends, count)
   end
