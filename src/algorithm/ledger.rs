@@ -14,7 +14,7 @@ use super::params::{Kind, Params};
 use crate::{clock::serial, quota::MAX_COUNT};
 
 /// Beyond this many tallies in a period, the oldest are added up.
-const MAX_TALLIES: usize = 8;
+const MAX_TALLIES: usize = 32;
 /// Beyond this many periods, the one that would be kept least long is dropped.
 const MAX_PERIODS: usize = 64;
 
@@ -59,11 +59,12 @@ pub(crate) const CHARGED: Counter = |tally| &mut tally.charged;
 pub(crate) const REFUNDED: Counter = |tally| &mut tally.refunded;
 pub(crate) const GRANTED: Counter = |tally| &mut tally.granted;
 
-/// What counts against a key's own quota, and what is left of its grants.
+/// What counts against a key's own quota, and what is left and spent of its grants.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Standing {
     pub counted: u64,
     pub grant_left: u64,
+    pub grant_spent: u64,
 }
 
 /// How [`Ledger::enter`] came by an operation's period.
@@ -109,9 +110,11 @@ impl Period {
         (self.start..self.end).contains(&time)
     }
 
-    /// Whether both are one period, whose end an anchor may have moved in one of them.
-    fn is_same(&self, other: &Self) -> bool {
-        self.width == other.width && (self.start == other.start || self.end == other.end)
+    /// Whether both are one period at `now`. An anchor, or another algorithm, may have given them other bounds.
+    fn is_same(&self, other: &Self, now: u64) -> bool {
+        let both_run = self.holds(now) && other.holds(now);
+        self.width == other.width
+            && (self.start == other.start || self.end == other.end || both_run)
     }
 
     /// The tally of `lineage`, which is added if it is missing.
@@ -135,7 +138,11 @@ impl Period {
         }
         let back_to_grant = (-counted).clamp(0, paid);
         let bounded = |number: i64| (number.max(0) as u64).min(MAX_COUNT);
-        Standing { counted: bounded(counted), grant_left: bounded(left + back_to_grant) }
+        Standing {
+            counted: bounded(counted),
+            grant_left: bounded(left + back_to_grant),
+            grant_spent: bounded(paid - back_to_grant),
+        }
     }
 
     fn bound_tallies(&mut self, reset: u64) {
@@ -268,21 +275,17 @@ impl Ledger {
         self.periods.iter().find(|period| (period.width, period.end) == (width, start))
     }
 
-    /// The sum over all periods of one width.
-    pub(crate) fn standing(&self, width: u64) -> Standing {
+    /// The sum over the longest periods.
+    pub(crate) fn standing(&self) -> Standing {
+        let width = self.periods.iter().map(|period| period.width).max().unwrap_or(0);
         let periods = self.periods.iter().filter(|period| period.width == width);
         periods.map(|period| period.standing(self.reset)).fold(Standing::default(), |sum, one| {
             Standing {
                 counted: sum.counted + one.counted,
                 grant_left: sum.grant_left + one.grant_left,
+                grant_spent: sum.grant_spent + one.grant_spent,
             }
         })
-    }
-
-    /// Whether a period that holds `time` starts with this lineage.
-    pub(super) fn has(&self, lineage: u64, time: u64) -> bool {
-        let periods = self.periods.iter().filter(|period| period.holds(time));
-        periods.filter_map(|period| period.tallies.first()).any(|tally| tally.first == lineage)
     }
 
     /// Whether a charge of this lineage came before the last reset. 0 stands for the present.
@@ -324,7 +327,7 @@ impl Ledger {
     /// Whether merging `other` would add nothing. It may say no where tallies were added up.
     pub(crate) fn covers(&self, other: &Self, now: u64) -> bool {
         let covers = |theirs: &Period| {
-            let ours = self.periods.iter().find(|ours| ours.is_same(theirs));
+            let ours = self.periods.iter().find(|ours| ours.is_same(theirs, now));
             theirs.tallies.iter().all(|tally| {
                 let mut ours = ours.into_iter().flat_map(|period| &period.tallies);
                 ours.any(|it| {
@@ -336,17 +339,41 @@ impl Ledger {
             && other.periods.iter().filter(|period| period.keep_until > now).all(covers)
     }
 
+    /// Raises the period at `index` to the shorter ones that were charged within it. It lacks their charges if it was
+    /// lost while they went on counting.
+    fn include_shorter(&mut self, index: usize) {
+        let mut longer = std::mem::take(&mut self.periods[index]);
+        for shorter in &self.periods {
+            if (1..longer.width).contains(&shorter.width)
+                && longer.holds(shorter.charged_at.max(shorter.start))
+            {
+                longer.join(&Period { keep_until: 0, ..shorter.clone() });
+            }
+        }
+        self.periods[index] = longer;
+    }
+
+    /// Adds the periods that only `other` has, with none of its counts.
+    pub(super) fn add_periods_of(&mut self, other: &Self, now: u64) {
+        for theirs in other.periods.iter().filter(|period| period.keep_until > now) {
+            if !self.periods.iter().any(|ours| ours.is_same(theirs, now)) {
+                self.periods.push(Period { tallies: SmallVec::new(), charged_at: 0, ..*theirs });
+                self.include_shorter(self.periods.len() - 1);
+            }
+        }
+    }
+
     /// Merges `other` into this ledger, and returns whether that added anything.
     pub(crate) fn join(&mut self, other: &Self, now: u64) -> bool {
         let mut gained = (other.reset > self.reset).then_some(other.reset);
         self.reset = self.reset.max(other.reset);
+        self.add_periods_of(other, now);
         for theirs in other.periods.iter().filter(|period| period.keep_until > now) {
-            let index =
-                self.periods.iter().position(|ours| ours.is_same(theirs)).unwrap_or_else(|| {
-                    self.periods.push(Period { tallies: SmallVec::new(), ..*theirs });
-                    self.periods.len() - 1
-                });
-            gained = gained.max(self.periods[index].join(theirs));
+            let ours = self.periods.iter_mut().find(|ours| ours.is_same(theirs, now));
+            gained = gained.max(ours.and_then(|ours| ours.join(theirs)));
+        }
+        if gained.is_some() {
+            (0..self.periods.len()).for_each(|index| self.include_shorter(index));
         }
         // Another node may know still more of such a lineage, and its merge would hide what is charged to it now.
         if gained >= Some(self.lineage) {
@@ -356,6 +383,11 @@ impl Ledger {
             self.last_width = other.last_width;
         }
         gained.is_some()
+    }
+
+    /// Whether any of its periods holds `time`.
+    pub(crate) fn holds(&self, time: u64) -> bool {
+        self.periods.iter().any(|period| period.holds(time))
     }
 
     /// How much of `amount`, which has just been added to `counter` at `time`, a merge of `known` would hide. That
@@ -368,11 +400,13 @@ impl Ledger {
                 .find(|tally| (tally.first, tally.last) == (self.lineage, self.lineage));
             tally.map_or(0, |tally| *counter(&mut { *tally }))
         };
-        let hidden = self.periods.iter().filter(|period| period.holds(time)).map(|ours| {
-            let theirs = known.periods.iter().find(|theirs| theirs.is_same(ours)).map_or(0, value);
-            value(ours)
-                .checked_sub(amount)
-                .map_or(0, |before| theirs.saturating_sub(before).min(amount))
+        let hidden = self.periods.iter().filter(|period| period.holds(time)).filter_map(|ours| {
+            let theirs = value(known.periods.iter().find(|theirs| theirs.is_same(ours, time))?);
+            Some(
+                value(ours)
+                    .checked_sub(amount)
+                    .map_or(0, |before| theirs.saturating_sub(before).min(amount)),
+            )
         });
         hidden.min().unwrap_or(0)
     }

@@ -6,7 +6,7 @@
 
 use super::{
     algorithm_state::AlgorithmState,
-    extras::Extras,
+    extras::{Extras, Grant},
     key_state::KeyState,
     ledger::{Entered, Ledger, Standing},
     operation::PastCharge,
@@ -18,7 +18,7 @@ use crate::clock::MILLISECOND;
 /// What `ledger` has under `params`. An import brings only the period that is running.
 fn standing(ledger: &mut Ledger, params: &Params, known: &Known, now: u64) -> Standing {
     if !known.is_import {
-        return ledger.standing(known.snapshot.width);
+        return ledger.standing();
     }
     let (own, entered) = ledger.enter(params, now / 1_000);
     let standing = ledger.periods[own].standing(ledger.reset);
@@ -45,36 +45,46 @@ impl<A: AlgorithmState> KeyState<A> {
         let grant_until = (snapshot.at.saturating_mul(1_000)).saturating_add(snapshot.grant_for);
         let grant = if grant_until > now { snapshot.grant } else { 0 };
 
-        let (raised, more_grant) = match (&mut extras.ledger, &snapshot.ledger) {
-            (Some(ours), Some(theirs)) if params.kind.is_window() => {
-                (ours.join(theirs, now / 1_000), 0)
-            }
+        let raised = match (&mut extras.ledger, &snapshot.ledger) {
+            (Some(ours), Some(theirs)) if params.kind.is_window() => ours.join(theirs, now / 1_000),
             (Some(ours), Some(theirs)) => {
+                ours.add_periods_of(theirs, now / 1_000);
                 let before = standing(ours, params, known, now);
                 let raised = ours.join(theirs, now / 1_000);
                 let after = standing(ours, params, known, now);
-                self.algorithm.backdate_up_to(
-                    params,
-                    charges,
-                    after.counted.saturating_sub(before.counted),
-                    now,
-                );
-                let refunded =
-                    PastCharge { cost: before.counted.saturating_sub(after.counted), age: 0 };
+                let rise = |of: fn(&Standing) -> u64| of(&after) as i64 - of(&before) as i64;
+                let (mut counted, mut charges) = (rise(|it| it.counted), charges);
+                if raised && (grant_until > now || extras.grant.until > 0) {
+                    // The grant is as the ledger has it, but one that has ended does not come back.
+                    let spent = (extras.grant.spent as i64 + rise(|it| it.grant_spent)).max(0);
+                    let left = extras.grant.left() as i64 + rise(|it| it.grant_left);
+                    let they_spent = theirs.standing().grant_spent;
+                    let kept = left.clamp(0, (extras.grant.left() + grant + they_spent) as i64);
+                    // What they paid from the grant may leave the key's own quota to pay for others.
+                    charges[1].cost += they_spent;
+                    counted -= left - kept;
+                    let until = extras.grant.until.max(grant_until);
+                    extras.grant = match spent + kept {
+                        0 => Grant::default(),
+                        given => Grant { given: given as u64, spent: spent as u64, from: 0, until },
+                    };
+                }
+                self.algorithm.backdate_up_to(params, charges, counted.max(0) as u64, now);
+                let refunded = PastCharge { cost: (-counted).max(0) as u64, age: 0 };
                 self.algorithm.uncharge(params, refunded, now);
-                (raised, grant.min(after.grant_left.saturating_sub(before.grant_left)))
+                raised
             }
-            (Some(_), None) if params.kind.is_window() => (false, 0),
-            _ if snapshot.seen <= extras.order.reset => (false, 0),
+            (Some(_), None) if params.kind.is_window() => false,
+            _ if snapshot.seen <= extras.order.reset => false,
             _ => {
                 // A grant that is there may have been spent since.
-                let grant = if extras.grant.until == 0 { grant } else { 0 };
-                (self.algorithm.raise(params, charges, now) || grant > 0, grant)
+                let adds_grant = extras.grant.until == 0 && grant > 0;
+                if adds_grant {
+                    extras.grant.add(grant, now, grant_until);
+                }
+                self.algorithm.raise(params, charges, now) || adds_grant
             }
         };
-        if more_grant > 0 {
-            extras.grant.add(more_grant, now, grant_until);
-        }
         if raised && snapshot.pending > 0 {
             // Too much pending cost only puts off a block.
             extras.add_pending(snapshot.pending, now);

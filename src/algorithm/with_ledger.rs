@@ -8,7 +8,7 @@ use super::{
     extras::{Extras, Grant},
     key_state::KeyState,
     ledger::{CHARGED, Entered, GRANTED, Ledger, REFUNDED},
-    operation::{Action, OpResult, Operation, Past, PastCharge},
+    operation::{Action, OpResult, Operation, Past, PastCharge, Ticket},
     params::{Kind, Params},
     snapshot::Known,
 };
@@ -17,6 +17,14 @@ use super::{
 /// that such usage counts once however often it is found.
 const OLD_USAGE: u64 = 0;
 const OLD_GRANT: u64 = 1;
+
+/// Whether `ledger` has a charge that was made before the key had one. A window's ticket names the window's end.
+fn is_in(ledger: &Ledger, params: &Params, ticket: Ticket, now: u64) -> bool {
+    ledger.periods.iter().any(|period| {
+        period.tallies.first().is_some_and(|tally| tally.first == OLD_USAGE)
+            && (!params.kind.is_window() || period.end == ticket.position || ticket.position > now)
+    })
+}
 
 impl<A: AlgorithmState> KeyState<A> {
     /// A ledger of what a key without one had used when it was last written, at `stamp`.
@@ -96,9 +104,10 @@ impl<A: AlgorithmState> KeyState<A> {
         };
         let changed = changed || raised || ran;
         // A bucket or a log would convert to less at a later time, so no node may see a ledger that was not stored.
-        extras.ledger.take_if(|_| is_converted && !changed && !params.kind.is_window());
+        extras.ledger.take_if(|_| is_converted && !(raised || ran) && !params.kind.is_window());
         if let Some(ledger) = &mut extras.ledger {
             ledger.bound();
+            result.ticket.lineage = if ledger.periods.is_empty() { 0 } else { ledger.lineage };
             if params.kind.is_window() {
                 (self.algorithm, extras.grant) = Default::default();
             }
@@ -149,7 +158,9 @@ impl<A: AlgorithmState> KeyState<A> {
             Action::Force | Action::Backdate(_) => (CHARGED, cost),
             Action::Lease(_) => (CHARGED, result.granted),
             // A charge from before the key had a ledger may have expired without getting into it.
-            Action::Refund(_) if past.lineage == OLD_USAGE && !ledger.has(OLD_USAGE, time) => {
+            Action::Refund(ticket)
+                if ticket.lineage == OLD_USAGE && !is_in(ledger, params, ticket, micros) =>
+            {
                 (REFUNDED, 0)
             }
             Action::Refund(_) | Action::Uncharge(_) => (REFUNDED, cost),
@@ -172,7 +183,7 @@ impl<A: AlgorithmState> KeyState<A> {
         if recovered || result.allowed && matches!(action, Action::Take | Action::Lease(_)) {
             ledger.last_width = params.width();
         }
-        result.ticket.lineage = ledger.lineage;
+
         if params.kind.is_window() && !matches!(action, Action::Take | Action::Probe | Action::Peek)
         {
             self.read_ledger(params, extras, (ledger, own), now);

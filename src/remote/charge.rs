@@ -182,6 +182,8 @@ pub(super) fn abandon(outbox: &Arc<Outbox>, charge: &Charge, at: Now) {
         (_, Kind::Slots) => SharedSlot::release_if_granted(outbox, charge),
         _ => {
             charge.counted_alone.store(true, Relaxed);
+            // The cache may have this charge, and must not refuse by it.
+            outbox.cache.edit_if(charge.target.id, |_| true, |entry| entry.ask_at = None);
             let owed = Some(outbox.owe(&charge.target));
             Box::new(Alone { charge, at, past: Past::default(), prior_debt: 0, owed })
                 .settle(outbox, 0);

@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 
 use super::{
     charge::{Payment, abandon},
-    fallback::{self, Fallback},
+    fallback::{self, Fallback, OnStoreError},
     limit::Remote,
     outbox::Settlement,
     prefetch::Leased,
@@ -303,11 +303,13 @@ impl RemoteCheck {
         let prior_debt = debt.saturating_sub(operation.params.refill(operation.cost));
         let payment = Payment::alone(outbox, charge, owed, result.ticket, prior_debt, now);
         // Only the store's own tickets are fencing numbers.
-        Some(self.pass(
-            ask,
-            OpResult { ticket: Ticket { position: 0, ..result.ticket }, ..result },
-            payment,
-        ))
+        let result = OpResult { ticket: Ticket { position: 0, ..result.ticket }, ..result };
+        let decided = self.pass(ask, result, payment);
+        if let (Some(shard), OnStoreError::Allow) = (self.shard, remote.policy(key)) {
+            // No refusal moves the node on, and one shard would be left with the whole debt.
+            remote.home.store((shard + 1) % remote.shards, Relaxed);
+        }
+        Some(decided)
     }
 
     fn pass(&mut self, ask: &Ask<'_>, mut result: OpResult, payment: Payment) -> Decided {

@@ -7,7 +7,7 @@ use tower_quota::{ManualClock, StoreOptions};
 
 use crate::{
     node::Node,
-    site::rule,
+    site::{OTHER, rule},
     support::{http::CLIENT, postgres::Postgres, stores::PATIENT},
 };
 
@@ -43,9 +43,9 @@ async fn a_row_that_is_held_loses_no_charge_and_holds_up_no_other_client() {
     let hold = "BEGIN; SELECT 1 FROM tower_quota WHERE key LIKE '%203.0.113.7' FOR UPDATE";
     assert_eq!(sqlx::raw_sql(hold).fetch_all(&mut holder).await.unwrap().len(), 1);
     for round in 1..=12 {
-        let (held, other) = tokio::join!(limiter.check(CLIENT), limiter.check("other"));
+        let (held, other) = tokio::join!(limiter.check(CLIENT), limiter.check(OTHER));
         assert!(held.is_ok() && other.is_ok());
-        assert_eq!(limiter.try_peek("other").await.unwrap().remaining(), 1_000 - round);
+        assert_eq!(limiter.try_peek(OTHER).await.unwrap().remaining(), 1_000 - round);
     }
     holder.close().await.unwrap();
     one.stored().await;

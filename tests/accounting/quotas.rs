@@ -105,7 +105,7 @@ async fn a_key_that_the_node_has_never_seen_gets_a_tenth_of_a_share(mut rig: Rig
 }
 
 async fn a_request_without_the_plan_erases_nothing_of_the_month(mut rig: Rig) {
-    let fields = "limit = '10/2s'; plan = 'tier'; plans = { pro = '1000/month' }";
+    let fields = "limit = '10/2s'; plan = 'header:tier'; plans = { pro = '1000/month' }";
     let node = Node::start(&rig, fields).await;
     let pro = node.limiter().with_plan("pro");
     _ = pro.check_n(CLIENT, 1_000).await.unwrap();

@@ -8,8 +8,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use support::redis::Redis;
 use tower_quota::{
-    Algorithm, Limiter, ManualClock, OnStoreError, Permit, Quota, RateLimitLayer, Reason,
-    RedisStore, Refusal, Rule, Rules,
+    Algorithm, Limiter, ManualClock, MemoryStore, OnStoreError, Permit, Quota, RateLimitLayer,
+    Reason, RedisStore, Refusal, Rule, Rules,
 };
 
 const DAY: u64 = 86_400;
@@ -17,11 +17,11 @@ const TRACES: u64 = 60;
 const STEPS: usize = 80;
 
 /// From 1 a month to 10 million a second.
-fn quota(random: &mut fastrand::Rng, algorithm: Algorithm) -> Quota {
+fn quota(random: &mut fastrand::Rng, algorithm: Algorithm, longest: u64) -> Quota {
     let most = if algorithm == Algorithm::SlidingLog { 100_000 } else { 10_000_000 };
     let count = random.choice([1, 2, 3, 7, 10, 60, 600, 40_000, 120_000, 9_999_991, 10_000_000]);
     let count: u64 = count.unwrap().min(most);
-    let quota = match random.choice([1, 1, 7, 60, 3_600, DAY, 30 * DAY]).unwrap() {
+    let quota = match random.choice([1, 1, 7, 60, 3_600, DAY, 30 * DAY]).unwrap().min(longest) {
         seconds if seconds == 30 * DAY => Quota::per_month(count),
         seconds => Quota::new(count, Duration::from_secs(seconds)),
     };
@@ -70,9 +70,13 @@ async fn trace(url: &str, algorithm: Algorithm, warms: bool, seed: u64) -> (usiz
         if blocks { rule.block_for(Duration::from_secs(3)) } else { rule }
     };
     let node = |quota| RateLimitLayer::builder().rule(rule(quota)).clock(clock.clone());
-    let mut current = quota(&mut random, algorithm);
+    // A store keeps a ledger for each long quota, and a node's own table only where it must. So the table is compared
+    // under short quotas, and `MemoryStore` under all.
+    let memory = (seed % 2 == 1).then(|| MemoryStore::with_clock(clock.clone()));
+    let longest = if memory.is_some() { 30 * DAY } else { 3_600 };
+    let mut current = quota(&mut random, algorithm, longest);
     let local = node(current).build().unwrap().handle();
-    let rust = local.limiter("rule").unwrap();
+
     let mut permits: Vec<(Permit, Permit)> = Vec::new();
     let (mut passed, mut refused) = (0, 0);
     let mut history = format!("{algorithm:?}, seed {seed}, {current:?}");
@@ -81,7 +85,11 @@ async fn trace(url: &str, algorithm: Algorithm, warms: bool, seed: u64) -> (usiz
         // A new node has an empty cache, so every answer is the Lua's.
         let remote = node(current).store(store.clone()).build().unwrap().handle();
         let lua = remote.limiter("rule").unwrap();
+        let on_store =
+            memory.clone().map(|store| node(current).store(store).build().unwrap().handle());
+        let rust = on_store.as_ref().unwrap_or(&local).limiter("rule").unwrap();
         let burst = current.burst_size();
+
         let cost = random.choice([0, 1, 1, 1, 2, burst / 3, burst / 2, burst, burst + 1]).unwrap();
         if cost > burst {
             // Such a cost is refused without asking Redis, and shows what the node last saw.
@@ -99,7 +107,7 @@ async fn trace(url: &str, algorithm: Algorithm, warms: bool, seed: u64) -> (usiz
                 clock.advance(time);
             }
             6 => {
-                current = quota(&mut random, algorithm);
+                current = quota(&mut random, algorithm, longest);
                 history += &format!("\nchange to {current:?}");
                 local.reload(Rules::new().rule(rule(current))).unwrap();
                 continue;

@@ -147,7 +147,7 @@ async fn a_server_that_restarts_empty_behind_a_proxy_is_noticed_by_every_node() 
         reaches_redis(node).await;
         assert_eq!(admitted(node, client, 9).await, 5);
     }
-    assert_eq!(logs.count("has lost"), 2, "{}", logs.text());
+    eventually("both logs", async || logs.count("has lost") == 2).await;
 }
 
 #[tokio::test]

@@ -119,10 +119,11 @@ async fn a_foreign_value_spoils_only_its_own_key() {
     for algorithm in AT_ONCE.into_iter().chain([Algorithm::LeakyBucket]) {
         let node = rig.node(algorithm, Quota::per_day(10));
         for write in writes {
-            let spoilt = &*format!("203.0.113.{}", rounds.next().unwrap());
+            let spoilt = std::net::IpAddr::from([203, 0, 113, rounds.next().unwrap()]);
             let [a, b, c] = ["a", "b", "c"].map(|name| format!("{name} beside {spoilt}"));
             _ = node.check(spoilt).await.unwrap();
-            let key = keys(&rig.redis).into_iter().find(|key| key.contains(spoilt)).unwrap();
+            let key =
+                keys(&rig.redis).into_iter().find(|key| key.contains(&spoilt.to_string())).unwrap();
             rig.redis.run::<()>(&["DEL", &key]);
             rig.redis.run::<()>(&[&[write[0], &key], &write[1..]].concat());
             let before: Vec<u8> = rig.redis.run(&["DUMP", &key]);

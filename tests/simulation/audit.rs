@@ -62,6 +62,10 @@ impl Auditor {
                 if rule.algorithm == Algorithm::InFlight && doubted_slots_expired {
                     entry.excess = 0;
                 }
+                entry.missing += drift(rule, &entry);
+                entry.excess += drift(rule, &entry);
+                // What is owed from before a reset counts if it reaches a store that has lost the reset.
+                entry.excess += if entry.losses > 0 { entry.forgiven } else { 0 };
                 let stored = read(&limiter, rule, &client).await;
                 let has_cause = server.is_real() || network.has_unanswered_write(&client);
                 let checks = [("doubt without a cause", entry.doubts > 0 && !has_cause)];
@@ -78,6 +82,12 @@ impl Auditor {
                 ledger.count(match entry.missing + entry.excess + kept_turns(rule, &entry) {
                     0 => "counts compared exactly",
                     _ => "counts compared within a doubt",
+                });
+                let is_right = stored.used == entry.ran as i64 - entry.granted as i64;
+                ledger.count(if is_right {
+                    "counts that were exact"
+                } else {
+                    "counts that were off"
                 });
                 ledger.edit(&rule.name, &client, |entry| entry.is_blocked = stored.blocked);
                 if stored.blocked {
@@ -106,6 +116,15 @@ async fn read(limiter: &Limiter, rule: &Rule, client: &str) -> Stored {
     Stored { used, blocked }
 }
 
+/// A window is read from its ledger. A bucket or a log only follows it, and after a loss may differ by a request that
+/// was settled before the merge.
+fn drift(rule: &Rule, entry: &Entry) -> u64 {
+    let follows =
+        |it| matches!(it, Algorithm::TokenBucket | Algorithm::LeakyBucket | Algorithm::SlidingLog);
+    let has_drift = follows(rule.algorithm) || follows(rule.other_algorithm);
+    if has_drift && entry.given_back > 0 { entry.losses * MAX_COST } else { 0 }
+}
+
 /// A leaky bucket does not hand out a turn again once others are queued behind it, with or without faults.
 fn kept_turns(rule: &Rule, entry: &Entry) -> u64 {
     if rule.algorithm == Algorithm::LeakyBucket { entry.given_back } else { 0 }
@@ -118,7 +137,10 @@ fn check(rule: &Rule, entry: &Entry, stored: &Stored, bound: u64) -> [(&'static 
     let grants = entry.granted + entry.perhaps_granted;
     // Without `count`, a charge that is later given back can start a block while it stands.
     let has_earned_block = match rule.counts_failures {
-        true if entry.fresh_starts == 0 => entry.ran + entry.excess + MAX_COST > rule.least_limit(),
+        // While nodes disagree on the algorithm, one may take over a charge that the other then gives back.
+        true if entry.fresh_starts == 0 && rule.algorithm == rule.other_algorithm => {
+            entry.ran + entry.excess + MAX_COST > rule.least_limit()
+        }
         _ => entry.offered > rule.least_limit(),
     };
     let admitted = entry.ran - entry.unchecked;
@@ -137,7 +159,8 @@ fn check(rule: &Rule, entry: &Entry, stored: &Stored, bound: u64) -> [(&'static 
 
 /// Whether a healthy fleet must admit a request of cost 1 from this client.
 pub fn is_within_limit(rule: &Rule, entry: &Entry) -> bool {
-    let used = entry.ran + entry.excess + kept_turns(rule, entry);
+    let after_losses = drift(rule, entry) + entry.losses.min(1) * entry.forgiven;
+    let used = entry.ran + entry.excess + kept_turns(rule, entry) + after_losses;
     match rule.algorithm {
         _ if entry.is_blocked => false,
         Algorithm::LeakyBucket => used == 0,

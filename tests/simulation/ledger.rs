@@ -28,6 +28,9 @@ pub struct Entry {
     pub perhaps_granted: u64,
     /// How many times the key's quota has begun anew, by a reset or with a new day.
     pub fresh_starts: u64,
+    /// What had run before the resets, and how often the store has lost data of the key.
+    pub forgiven: u64,
+    pub losses: u64,
     /// Whether a block may be gone for a good reason, or with all who knew of it.
     pub may_lose_block: bool,
     /// What was run and given back in this round, and by each node in all rounds.

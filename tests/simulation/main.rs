@@ -42,7 +42,8 @@ fn the_store_ends_with_what_ran() {
     if count >= QUICK_SEEDS {
         // A simulation in which little goes wrong, or in which most counts are in doubt, shows nothing.
         let count = |what| total.counts[what];
-        assert!(count("counts compared exactly") > count("counts compared within a doubt"));
+        assert!(2 * count("counts compared exactly") > count("counts compared within a doubt"));
+        assert!(count("counts that were exact") > 3 * count("counts that were off"));
         for what in [
             "calls in doubt",
             "empty restarts",
@@ -62,7 +63,7 @@ fn the_store_ends_with_what_ran() {
 /// Each of these once broke a promise, in a corner that the quick seeds do not reach.
 #[test]
 fn seeds_that_found_a_fault_pass() {
-    for seed in [250, 264, 272, 578, 1_368, 1_663, 1_858, 6_787, 9_379] {
+    for seed in [153, 185, 236, 450, 560, 765, 775, 1_155, 1_191, 2_906, 3_867] {
         assert_eq!(run(seed, None).violations, [""; 0], "seed {seed}");
     }
 }

@@ -152,6 +152,16 @@ impl Fleet {
         self.has_orphans.set(
             self.has_orphans.get() || matches!(event, Event::Death { .. } | Event::GoBack { .. }),
         );
+        let loses = |client: &str| match event {
+            Event::Evict { client: evicted } => client == client_name(evicted),
+            event => matches!(event, Event::EmptyRestart | Event::GoBack { .. }),
+        };
+        for (rule, client) in rules
+            .iter()
+            .flat_map(|rule| (0..self.scenario.clients).map(move |it| (rule, client_name(it))))
+        {
+            ledger.edit(&rule.name, &client, |entry| entry.losses += u64::from(loses(&client)));
+        }
         match event {
             Event::Request { .. } => {}
             Event::Reload { node, edition } => {
@@ -197,6 +207,9 @@ impl Fleet {
                 ledger.edit(&rules[rule].name, &client, |entry| {
                     // The node may die with the reset, and one that has to wait also forgives what ran meanwhile.
                     entry.by_node.entry(number).or_default().1 += entry.ran + entry.running;
+                    entry.forgiven += entry.ran + entry.running + entry.in_round.1;
+                    // A request that has ended may still have its charge on the way.
+                    entry.excess += entry.in_round.0;
                     entry.start_afresh();
                     (entry.round_is_unsure.0, entry.may_lose_block) = (true, true);
                 });
@@ -231,11 +244,18 @@ impl Fleet {
                     self.clock
                         .set(SystemTime::UNIX_EPOCH + Duration::from_secs((day + 1) * 86_400));
                     ledger.edit_all(|name, entry| {
+                        // A block of an hour is over.
+                        entry.may_lose_block = true;
+                        // The date jumps, so a node may be a day out about its store's time until the next answer.
+                        entry.excess += entry.in_round.0;
+                        entry.round_is_unsure.0 = true;
+
                         match rules.iter().any(|it| it.name == name && it.has_longer_plan) {
                             // Only the day begins anew, and a day's charges and grants need not be the week's.
                             true => {
-                                (entry.fresh_starts, entry.round_is_unsure.0) =
-                                    (entry.fresh_starts + 1, true)
+                                entry.fresh_starts += 1;
+                                entry.missing += entry.ran + entry.running;
+                                entry.perhaps_granted += std::mem::take(&mut entry.granted);
                             }
                             false => entry.start_afresh(),
                         }
@@ -297,7 +317,8 @@ impl Fleet {
         self.ledger.edit_all(|_, entry| {
             let ((ran, given_back), unsure) =
                 (std::mem::take(&mut entry.in_round), std::mem::take(&mut entry.round_is_unsure));
-            entry.missing += if unsure.0 { ran } else { 0 };
+            // A charge can be missed while its refund counts, and the other way round.
+            entry.missing += if unsure.0 { ran + if unsure.1 { given_back } else { 0 } } else { 0 };
             entry.excess += if unsure.1 { given_back } else { 0 };
             // What only a dead node knew is gone.
             for dead in self.dead.borrow().iter() {

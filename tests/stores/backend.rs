@@ -136,14 +136,15 @@ async fn a_write_in_doubt_is_not_made_again() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_database_that_is_emptied_under_a_batch_is_noticed_before_anything_is_written() {
+async fn a_database_that_is_emptied_under_a_batch_loses_nothing() {
     let (database, logs) = (Database::new(), Logs::capture());
     let limiter = hundred(database.store());
-    limiter.peek("ann").await;
+    _ = limiter.check_n("ann", 10).await.unwrap();
     database.data().troubles.push_back(Trouble::Wiped);
-    assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
-    assert_eq!((database.keys().len(), logs.count("its data")), (0, 1), "{}", logs.text());
-    assert_eq!(limiter.check("ann").await.unwrap().remaining(), 99);
+    assert_eq!(reason(&limiter, "ann").await, None);
+    limiter.flush().await.unwrap();
+    assert_eq!(hundred(database.store()).peek("ann").await.remaining(), 89);
+    assert_eq!(logs.count("its data"), 1, "{}", logs.text());
 }
 
 #[tokio::test(start_paused = true)]
@@ -156,7 +157,9 @@ async fn a_value_that_is_not_ours_is_left_alone_and_spoils_no_other_key() {
     for value in (0..ours.len()).map(|length| ours[..length].to_vec()).chain([newer]) {
         database.data().rows.get_mut(&key).unwrap().0.value = value.clone();
         let limiter = hundred(database.store());
-        let reasons = join_all([reason(&limiter, "ann"), reason(&limiter, "bob")]).await;
+        let reasons =
+            join_all([reason(&limiter, "ann"), reason(&limiter, &format!("bob {}", value.len()))])
+                .await;
         assert_eq!(reasons, [Some(Reason::StoreUnavailable), None], "{value:?}");
         assert_eq!(database.data().rows[&key].0.value, value);
     }

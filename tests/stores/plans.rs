@@ -30,10 +30,11 @@ async fn a_shorter_period_erases_nothing_of_a_longer_one(rig: Rig) {
             let limited = builder(&rig).algorithm(algorithm).limit(Quota::per_day(100));
             limited.plans([("pro", Quota::per_month(1_000))]).build().unwrap()
         };
-        _ = node().with_plan("pro").check_n("ann", 900).await.unwrap();
-        node().block("ann", SECOND).await.unwrap();
+        let key = &*format!("{algorithm:?}");
+        _ = node().with_plan("pro").check_n(key, 900).await.unwrap();
+        node().block(key, SECOND).await.unwrap();
         rig.clock.advance(25 * 60 * MINUTE);
-        assert_eq!(node().with_plan("pro").peek("ann").await.remaining(), 100, "{algorithm:?}");
+        assert_eq!(node().with_plan("pro").peek(key).await.remaining(), 100, "{algorithm:?}");
     }
 }
 

@@ -110,6 +110,7 @@ async fn a_failover_to_a_replica_that_never_heard_of_the_holder_lets_nobody_in()
     let node = || lock([address.url(), others[0].url(), others[1].url()].map(|url| open(&url)));
     let (one, other) = (node(), node());
     other.peek("job").await;
+    primary.run::<()>(&["SET", "replicated", ""]);
     eventually("the replica", async || replica.run::<u64>(&["DBSIZE"]) > 0).await;
 
     replication.cut();

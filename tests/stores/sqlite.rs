@@ -180,7 +180,19 @@ async fn a_stored_row_keeps_its_format_and_hides_its_key() {
     let limiter = strict(store.deadline(PATIENT).open().unwrap()).limit(Quota::per_month(10));
     _ = limiter.build().unwrap().check_n("an-api-key", 3).await.unwrap();
     let rows = "SELECT key || ' ' || hex(value) FROM tower_quota WHERE key LIKE 'tq:api:%'";
-    let row = "tq:api:v1f47DE:#Mf0poAmVQYTCpCp3Zaea 0100747101030000D53533E8461A0000000000000000\
-               00C05B3186BC060000403D7F5B0200000300000000000000000000000000000000403D7F5B020000";
-    assert_eq!(sqlite(&format!("sqlite:{path}"), rows).unwrap(), [row]);
+    let [row] = &sqlite(&format!("sqlite:{path}"), rows).unwrap()[..] else {
+        panic!("not one row")
+    };
+    let head = "tq:api:v1f47DE:#Mf0poAmVQYTCpCp3Zaea 010074710203";
+    // The lineage is named by the real time.
+    let lineage = &row[head.len()..][..16];
+    let (month, now, end, one) =
+        ("00403D7F5B020000", "0020479416BA0600", "00C05B3186BC0600", "0100000000000000");
+    let (zero, three) = ("0000000000000000", "0300000000000000");
+    let ledger = [
+        lineage, zero, month, one, month, now, end, end, now, one, lineage, lineage, three, zero,
+        zero,
+    ];
+    let state = ["0000D53533E8461A", zero, zero, zero, zero, zero, zero];
+    assert_eq!(*row, format!("{head}{}{}", ledger.concat(), state.concat()));
 }

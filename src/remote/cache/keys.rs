@@ -175,7 +175,9 @@ impl Cache {
             let answer = entry.last_answer.as_ref()?;
             let is_exact = self.kind != Kind::Log
                 || time.store < (answer.at * 1_000).saturating_add(answer.usage[1]);
-            entry.refusal(operation, time).filter(|result| result.blocked || is_exact && !may_block)
+            // An answer's time is rounded up to a microsecond, so the store may be that much ahead.
+            let refusal = entry.refusal(operation, time).filter(|result| result.wait > 1_000);
+            refusal.filter(|result| result.blocked || is_exact && !may_block)
         };
         self.entries.with(id, |cell, ()| {
             (cell.head().1 || self.kind == Kind::Slots).then(|| cell.edit(self.kind, check))
@@ -322,13 +324,25 @@ impl Cache {
         };
         // Answers from two servers can cross, and the older then proves nothing of its own charge.
         let applied = if at >= known.at { applied } else { 0 };
-        let mut hidden = match (&answer.ledger, &known.ledger) {
-            (Some(ours), Some(theirs)) if ours.covers(theirs, at) => return None,
-            (Some(ours), Some(theirs)) if !(1..ours.reset).contains(&past.lineage) => {
-                ours.hidden_by(theirs, past.at, counter, applied)
+        // The ledger need not have counted the refund of a charge from before it.
+        let is_refund = matches!(action, Action::Uncharge(_));
+        let is_counted = !is_refund || past.lineage > 0;
+        let redo = |hidden| (hidden > 0).then(|| Operation::new(operation.params, action, hidden));
+        let mut hidden = 0;
+        if let (Some(ours), Some(theirs)) = (&answer.ledger, &known.ledger) {
+            if is_counted && !(1..ours.reset).contains(&past.lineage) {
+                let lacks_period = is_refund && !ours.holds(past.at) && theirs.holds(past.at);
+                hidden = if lacks_period {
+                    applied
+                } else {
+                    ours.hidden_by(theirs, past.at, counter, applied)
+                };
             }
-            _ => 0,
-        };
+            if ours.covers(theirs, at) && (known.blocked_for == 0 || answer.blocked_for > 0) {
+                // This charge alone may have made up for what an older copy lacks.
+                return redo(hidden).map(|redo| Loss { redo: Some(redo) });
+            }
+        }
 
         let mut state = State::from_snapshot(self.kind, answer);
         let is_plain_take =
@@ -342,7 +356,7 @@ impl Cache {
         let (seen, lifted) =
             (if answer.blocked_for > 0 { answer.seen } else { known.seen }, answer.lifted);
         if !state.apply_with(&merge, &[known.clone().into_known(self.kind)], now).0.raised {
-            return None;
+            return redo(hidden).map(|redo| Loss { redo: Some(redo) });
         }
         if is_plain_take {
             hidden = state.counted().saturating_sub(before).min(applied);
@@ -353,6 +367,6 @@ impl Cache {
             None if answer.ledger.is_some() => return None,
             None => known,
         };
-        Some(Loss { redo: (hidden > 0).then(|| Operation::new(operation.params, action, hidden)) })
+        Some(Loss { redo: redo(hidden) })
     }
 }

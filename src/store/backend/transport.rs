@@ -9,6 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -19,7 +20,7 @@ use tokio::{
 
 use super::{
     batch::Batch,
-    contract::{Backend, BackendError},
+    contract::{Backend, BackendError, Change},
     heartbeat,
     layout::Layout,
     purge::Purger,
@@ -169,9 +170,21 @@ impl<B: Backend> Transport for Driver<B> {
     }
 
     async fn probe(&self, _: &Aside) -> Result<(), Fault> {
-        self.outcome(
-            self.backend.read(&[self.layout.nodes_key(0)]).await.map(|_| self.note_reconnections()),
-        )
+        // A database that reads but cannot write is not back.
+        let key = self.layout.probe_key(self.status.node());
+        let probe = async {
+            let found = self.backend.read(std::slice::from_ref(&key)).await?.found;
+            self.note_reconnections();
+            let expected = found.into_iter().flatten().next().map(|record| record.version);
+            let change = Change {
+                key: key.clone(),
+                expected,
+                value: Some(Vec::new()),
+                ttl: Duration::from_secs(1),
+            };
+            self.backend.write(&[change]).await.map(drop)
+        };
+        self.outcome(probe.await)
     }
 
     async fn heartbeat(&self, _: &Aside, node: &str) -> Result<Option<u32>, Fault> {

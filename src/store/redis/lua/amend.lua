@@ -97,7 +97,8 @@ return function(operation, extras, blocked, ledger, own)
       -- A charge from before the key had a ledger may have expired without getting into it.
       local is_counted = false
       for _, period in ipairs(ledger) do
-        is_counted = is_counted or period.start <= time and time < period.ends and period[1] and period[1].first == 0
+        is_counted = is_counted or period[1] and period[1].first == 0 and
+          (not operation.params.algorithm.show or period.ends == arguments[4] or arguments[4] > now)
       end
       amount = is_counted and amount or 0
     end

@@ -84,7 +84,7 @@ local function usage()
   return debt, interval, warm_up_left
 end
 
--- Gives the module the functions that no request needs. 
+-- Gives the module the functions that no request needs.
 local function add_amendments(Bucket)
   local floor, min, max = math.floor, math.min, math.max
 

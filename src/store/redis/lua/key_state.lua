@@ -43,14 +43,22 @@ local function apply(operation, index, action, times, may_hold_back)
   if not (stamp and stamp > 0 and stamp < 2 ^ 53) then
     return FOREIGN, true
   end
-  local Ledger, ledger, own, extras, changed, is_converted
+  local Ledger, ledger, own, extras, changed, has_expired, is_converted, raised
+
+
   if trailer and #trailer ~= GRANT_SIZE then
     Ledger = require('ledger')
     ledger, trailer = Ledger.read(trailer)
     if not ledger then
       return FOREIGN, true
     end
+    has_expired = not ledger[1]
+    if has_expired and algorithm.show then
+      -- A window's own fields only repeat its ledger, which has expired.
+      has_other_period = select(5, algorithm.load(false))
+    end
     ledger = ledger[1] and ledger
+
   end
   if trailer or companion or not decides or params.counts_responses or known and known[1] then
     extras = require('extras').load(companion, trailer)
@@ -60,8 +68,8 @@ local function apply(operation, index, action, times, may_hold_back)
   end
   if not ledger and (params.keeps_ledger or has_other_period or known and known[1] and known[1].ledger) then
     Ledger = require('ledger')
-    ledger = require('merge').to_ledger(algorithm, params, stamp, extras, action == 'merge')
-    is_converted, changed = true, algorithm.show and ledger[1] ~= nil
+    ledger = require('merge').to_ledger(algorithm, params, stamp, extras, action == 'merge' or has_expired)
+    is_converted, changed = not has_expired, algorithm.show and ledger[1] ~= nil
   end
   local holds_back = may_hold_back and not extras and not algorithm.writes_itself
   if holds_back then
@@ -81,7 +89,6 @@ local function apply(operation, index, action, times, may_hold_back)
     changed = true
   end
   if known and known[1] then
-    local raised
     blocked, raised = require('merge').merge(params, extras, ledger, blocked, known)
     if raised and action == 'merge' then
       -- Without a ledger, a write since the snapshot may explain why there was less.
@@ -90,6 +97,8 @@ local function apply(operation, index, action, times, may_hold_back)
     changed = changed or raised
   end
   local changed_before, is_new_period = changed, false
+  changed = false
+
   if ledger and action ~= 'merge' then
     own, changed, is_new_period = Ledger.enter(ledger, params)
     extras, changed = Ledger.show(ledger, own, params, extras, changed)
@@ -131,16 +140,15 @@ local function apply(operation, index, action, times, may_hold_back)
   end
 
   local value, ttl, packed_ledger, keep_until
-  if changed_before and not changed then
-    changed = true
-    if is_new_period then
-      table.remove(ledger)
-    end
-  elseif is_converted and not changed and not algorithm.show then
-    -- A bucket or a log would convert to less at a later time, so no node may see a ledger that was not stored.
+  if is_new_period and not changed then
+    table.remove(ledger)
+  end
+  -- A bucket or a log would convert to less at a later time, so no node may see a ledger that was not stored.
+  if is_converted and not (algorithm.show or changed or raised) then
     ledger = nil
   end
-  if ledger then
+  changed = changed or changed_before
+if ledger then
     packed_ledger, keep_until = Ledger.write(ledger)
   end
   if changed then
@@ -180,6 +188,7 @@ local function apply(operation, index, action, times, may_hold_back)
   local reply = action == 'take' and passes == times and wait == 0 and not extras and value and #value <= 58 and value
   if not reply then
     local first, second, third = algorithm.usage(params)
+    ledger = ledger and ledger[1]
     flags = flags + (extras and 1 or 0) + (ledger and 2 or 0)
     reply = pack('<BBdddddddd', 0, flags, now, passes, blocked > wait and blocked or wait, position, blocked,
       first, second, third)

@@ -4,7 +4,7 @@
 
 local HEAD, PERIOD, TALLY = '<dddd', '<dddddd', '<ddddd'
 local HEAD_SIZE, PERIOD_SIZE, TALLY_SIZE = 32, 48, 40
-local MAX_COUNT, MAX_TALLIES, MAX_PERIODS = 2 ^ 53, 8, 64
+local MAX_COUNT, MAX_TALLIES, MAX_PERIODS = 2 ^ 53, 32, 64
 local min, max = math.min, math.max
 
 local Ledger = {}
@@ -103,7 +103,7 @@ function Ledger.tally(period, lineage)
   return period[place]
 end
 
--- What counts against the key's own quota, and what is left of its grants.
+-- What counts against the key's own quota, and what is left and spent of its grants.
 local function standing(period, reset)
   local counted, left, paid = 0, 0, 0
   for place = 1, #period do
@@ -116,9 +116,9 @@ local function standing(period, reset)
     end
   end
   if counted < 0 then
-    return 0, min(left + min(-counted, paid), MAX_COUNT)
+    return 0, min(left + min(-counted, paid), MAX_COUNT), paid - min(-counted, paid)
   end
-  return min(counted, MAX_COUNT), min(left, MAX_COUNT)
+  return min(counted, MAX_COUNT), min(left, MAX_COUNT), paid
 end
 Ledger.standing = standing
 
@@ -203,7 +203,7 @@ function Ledger.show(ledger, own, params, extras, changed)
     algorithm.show(own.ends, own.width, counted, last)
     if extras or grant_left > 0 then
       extras = extras or require('extras').load()
-      extras.grant = { given = grant_left, spent = 0, from = 0, ends = own.ends }
+      extras.grant = grant_left > 0 and { given = grant_left, spent = 0, from = 0, ends = own.ends } or nil
     end
   elseif params.several_periods and ledger.last_width > 0 and ledger.last_width < own.width then
     if amendable(algorithm).raise(params, 0, 0, counted, max(now - own.charged_at, 0) * 1000) then
@@ -227,7 +227,7 @@ function Ledger.add(ledger, own, params, time, lineage, counter, amount)
     end
     if not own then
       own = Ledger.new_period(params, width, Ledger.window_at(params, time))
-      ledger[#ledger + 1] = own
+      ledger[#ledger + 1] = own.keep_until > now and own or nil
     end
   end
   for index = 1, #ledger do

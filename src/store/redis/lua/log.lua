@@ -194,7 +194,7 @@ function Log.puts_off(action)
   return budget <= 0 and (action == 'refund' or action == 'uncharge' or action == 'backdate' or action == 'merge')
 end
 
--- Adds the functions that no request needs. 
+-- Adds the functions that no request needs.
 function Log.add_amendments()
   -- Reads the log's ends again after entries were put in or taken out.
   local function survey(params)

@@ -20,11 +20,12 @@ function Merge.combine(one, other, with)
   return tally
 end
 
--- A ledger of what a key without one has used so far. `algorithm` has the key loaded.
-function Merge.to_ledger(algorithm, params, stamp, extras, lacks_calendar)
+-- A ledger of what a key without one has used so far. `algorithm` has the key loaded. `starts_empty` leaves out
+-- a bucket's or a log's usage.
+function Merge.to_ledger(algorithm, params, stamp, extras, starts_empty)
   local Ledger, own_width = require('ledger'), math.floor(params.period / 1000)
   local ledger = { lineage = serial(), reset = 0, last_width = 0 }
-  if lacks_calendar and not algorithm.show then
+  if starts_empty and not algorithm.show then
     return ledger
   end
   local function add(width, start, ends, count)
@@ -138,23 +139,52 @@ local function join_period(ours, theirs)
   return gained
 end
 
+-- Raises a period to the shorter ones that were charged within it.
+local function include_shorter(ledger, longer)
+  local keep_until = longer.keep_until
+  for _, shorter in ipairs(ledger) do
+    local time = max(shorter.charged_at, shorter.start)
+    if shorter.width < longer.width and longer.start <= time and time < longer.ends then
+      join_period(longer, shorter)
+    end
+  end
+  longer.keep_until = keep_until
+end
+
+-- Adds the periods that only `other` has, with none of its counts. Returns the ledger's period for each of `other`.
+local function add_periods_of(ledger, other)
+  local matches = {}
+  for index, theirs in ipairs(other) do
+    local ours
+    for _, period in ipairs(ledger) do
+      local both_run = max(period.start, theirs.start) <= now and now < min(period.ends, theirs.ends)
+      local is_same = period.width == theirs.width and
+        (period.start == theirs.start or period.ends == theirs.ends or both_run)
+      ours = ours or is_same and period or nil
+    end
+    if not ours then
+      ours = {
+        width = theirs.width, start = theirs.start, ends = theirs.ends, keep_until = theirs.keep_until, charged_at = 0,
+      }
+      ledger[#ledger + 1] = ours
+      include_shorter(ledger, ours)
+    end
+    matches[index] = ours
+  end
+  return matches
+end
+
 -- Merges `other` into `ledger`, and returns whether that added anything.
 local function join(ledger, other)
   local gained = other.reset > ledger.reset and other.reset or -1
   ledger.reset = max(ledger.reset, other.reset)
-  for _, theirs in ipairs(other) do
-    local ours
-    for _, period in ipairs(ledger) do
-      local is_same = period.width == theirs.width and (period.start == theirs.start or period.ends == theirs.ends)
-      ours = ours or is_same and period or nil
-    end
-    if not ours then
-      ours = { width = theirs.width, start = theirs.start, ends = theirs.ends, keep_until = 0, charged_at = 0 }
-      ledger[#ledger + 1] = ours
-    end
-    gained = max(gained, join_period(ours, theirs))
+  for index, ours in ipairs(add_periods_of(ledger, other)) do
+    gained = max(gained, join_period(ours, other[index]))
   end
-  if gained >= ledger.lineage then
+  for index = 1, gained >= 0 and #ledger or 0 do
+    include_shorter(ledger, ledger[index])
+  end
+if gained >= ledger.lineage then
     require('ledger').start_lineage(ledger)
   end
   if gained >= 0 and not (ledger.last_width > 0 and ledger.last_width <= other.last_width) then
@@ -173,14 +203,17 @@ local function standing(ledger, params, known)
     end
     return Ledger.standing(own, ledger.reset)
   end
-  local counted, grant_left = 0, 0
+  local counted, grant_left, grant_spent, width = 0, 0, 0, 0
   for _, period in ipairs(ledger) do
-    if period.width == known.width then
-      local its_count, its_grant = Ledger.standing(period, ledger.reset)
-      counted, grant_left = counted + its_count, grant_left + its_grant
+    width = max(width, period.width)
+  end
+  for _, period in ipairs(ledger) do
+    if period.width == width then
+      local its_count, left, spent = Ledger.standing(period, ledger.reset)
+      counted, grant_left, grant_spent = counted + its_count, grant_left + left, grant_spent + spent
     end
   end
-  return counted, grant_left
+  return counted, grant_left, grant_spent
 end
 
 local function merge_one(params, extras, ledger, blocked, known)
@@ -188,25 +221,35 @@ local function merge_one(params, extras, ledger, blocked, known)
   local older_age, age, grant_ends = known.older_age + since, known.age + since, known.at + known.grant_for / 1000
   local grant, raised = grant_ends > now and known.grant or 0, false
   if ledger and algorithm.show then
-    raised, grant = known.ledger and join(ledger, known.ledger), 0
+    raised = known.ledger and join(ledger, known.ledger)
   elseif ledger and known.ledger then
-    local counted_before, grant_before = standing(ledger, params, known)
+    add_periods_of(ledger, known.ledger)
+    local counted_before, left_before, spent_before = standing(ledger, params, known)
     raised = join(ledger, known.ledger)
-    local counted, grant_left = standing(ledger, params, known)
-    local missing = max(counted - counted_before, 0)
-    algorithm.backdate(params, min(known.cost, missing), age)
-    algorithm.backdate(params, min(known.older_cost, max(missing - known.cost, 0)), older_age)
-    algorithm.uncharge(params, max(counted_before - counted, 0), 0)
-    grant = min(grant, grant_left - grant_before)
+    local counted, left, spent = standing(ledger, params, known)
+    counted = counted - counted_before
+    if raised and (grant_ends > now or extras.grant) then
+      -- The grant is as the ledger has it, but one that has ended does not come back.
+      local had = extras.grant or { spent = 0, ends = 0 }
+      spent, left = max(had.spent + spent - spent_before, 0), extras:grant_left() + left - left_before
+      local they_spent = select(3, standing(known.ledger, params, {}))
+      local kept = min(max(left, 0), extras:grant_left() + grant + they_spent)
+      -- What they paid from the grant may leave the key's own quota to pay for others.
+      known.cost = known.cost + they_spent
+      counted = counted - (left - kept)
+      extras.grant = spent + kept > 0 and
+        { given = spent + kept, spent = spent, from = 0, ends = max(had.ends, grant_ends) } or nil
+    end
+    algorithm.backdate(params, min(known.cost, max(counted, 0)), age)
+    algorithm.backdate(params, min(known.older_cost, max(counted - known.cost, 0)), older_age)
+    algorithm.uncharge(params, max(-counted, 0), 0)
   elseif known.seen > extras.order.reset then
     -- A grant that is there may have been spent since.
-    grant = extras.grant and 0 or grant
-    raised = algorithm.raise(params, known.older_cost, older_age, known.cost, age) or grant > 0
-  else
-    grant = 0
-  end
-  if grant > 0 then
-    extras:add_grant(grant, grant_ends)
+    local adds_grant = not extras.grant and grant > 0
+    if adds_grant then
+      extras:add_grant(grant, grant_ends)
+    end
+    raised = algorithm.raise(params, known.older_cost, older_age, known.cost, age) or adds_grant
   end
   if raised and known.pending > 0 then
     extras:add_pending(known.pending)
