@@ -15,7 +15,8 @@ use http::{Request, Response};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tower::{Layer, Service, service_fn};
 use tower_quota::{
-    Algorithm, Headers, Limiter, ManualClock, Quota, RateLimitLayer, ResponseBody, Rule, Rules,
+    Algorithm, Headers, Limiter, ManualClock, MemoryStore, Quota, RateLimitLayer, ResponseBody,
+    Rule, Rules,
 };
 
 #[global_allocator]
@@ -58,6 +59,7 @@ fn memory_is_bounded_and_comes_back() {
     long_logs_stay_under_the_cap();
     the_first_rules_give_their_keys_back_once_they_are_replaced();
     a_renamed_rule_gives_its_keys_back_once_they_have_expired();
+    a_cached_key_takes_150_bytes_at_most();
 }
 
 /// A thread or a task would show too, since each holds memory.
@@ -197,4 +199,20 @@ fn a_renamed_rule_gives_its_keys_back_once_they_have_expired() {
     (0..1_000).for_each(|_| _ = passes(&layer, from(1)));
     let left = bytes_in_use() - before;
     assert!(left < full / 50, "{left} of {full} bytes stay");
+}
+
+fn a_cached_key_takes_150_bytes_at_most() {
+    const KEYS: u64 = 120_000;
+    let store = MemoryStore::new();
+    let bytes_to_charge_all = || {
+        let limiter = Limiter::builder("api").limit(Quota::per_month(1_000)).store(store.clone());
+        let (limiter, before) = (limiter.build().unwrap(), bytes_in_use());
+        (0..KEYS).for_each(|key| check(&limiter, format!("an API key of a usual length: {key}")));
+        bytes_in_use() - before
+    };
+    // The first node makes the store's own entries.
+    bytes_to_charge_all();
+    let each = bytes_to_charge_all() / KEYS as isize;
+    assert!((50..=150).contains(&each), "{each} bytes a key");
+    println!("{each} bytes a cached key");
 }

@@ -179,7 +179,7 @@ impl<B: Backend> Transport for Driver<B> {
             let change = Change {
                 key: key.clone(),
                 expected,
-                value: Some(Vec::new()),
+                value: Some(self.status.node().into()),
                 ttl: Duration::from_secs(1),
             };
             self.backend.write(&[change]).await.map(drop)
