@@ -161,9 +161,7 @@ impl Params {
             (kind, _) => (quota.count(), 0, width(kind, quota)?),
         };
         // In memory a window starts its ledger by itself, when it meets a second period.
-        let may_lose_usage = self.is_shared
-            || self.kind == Kind::Log
-            || self.several_periods && self.kind.is_bucket();
+        let may_lose_usage = self.is_shared || self.several_periods && !self.kind.is_window();
         Ok(Self {
             calendar: self.calendar.with_unit(quota.months(), quota.is_weeks()),
             keeps_ledger: may_lose_usage && period >= DAY,

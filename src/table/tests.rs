@@ -93,7 +93,7 @@ fn keys_with_more_periods_than_a_stripe_can_share_each_keep_their_own() {
 
 #[test]
 fn a_hundred_of_the_longest_logs_fit_under_the_default_cap() {
-    let ((table, _), params) = (table(Kind::Log), params(Kind::Log, Quota::per_hour(100_000)));
+    let ((table, _), params) = (table(Kind::Log), params(Kind::Log, Quota::per_day(100_000)));
     for key in 0..100 {
         take(&table, key, params);
         table.edit(id(key), &params, table.clock.read(), |entry, _| {
