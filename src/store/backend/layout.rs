@@ -68,11 +68,6 @@ impl Layout {
         format!("{}:v1nodes{group}", self.prefix)
     }
 
-    /// The key that `node` writes to see whether the back end takes writes.
-    pub(super) fn probe_key(&self, node: &str) -> String {
-        format!("{}:v1probe:{node}", self.prefix)
-    }
-
     /// The time that the algorithms count by, given the back end's.
     pub(super) fn now(&self, backend_time: SystemTime) -> u64 {
         epoch_ns(self.clock.as_ref().map_or(backend_time, ManualClock::now))

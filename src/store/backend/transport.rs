@@ -9,7 +9,6 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -20,7 +19,7 @@ use tokio::{
 
 use super::{
     batch::Batch,
-    contract::{Backend, BackendError, Change},
+    contract::{Backend, BackendError},
     heartbeat,
     layout::Layout,
     purge::Purger,
@@ -170,21 +169,8 @@ impl<B: Backend> Transport for Driver<B> {
     }
 
     async fn probe(&self, _: &Aside) -> Result<(), Fault> {
-        // A database that reads but cannot write is not back.
-        let key = self.layout.probe_key(self.status.node());
-        let probe = async {
-            let found = self.backend.read(std::slice::from_ref(&key)).await?.found;
-            self.note_reconnections();
-            let expected = found.into_iter().flatten().next().map(|record| record.version);
-            let change = Change {
-                key: key.clone(),
-                expected,
-                value: Some(self.status.node().into()),
-                ttl: Duration::from_secs(1),
-            };
-            self.backend.write(&[change]).await.map(drop)
-        };
-        self.outcome(probe.await)
+        let read = self.backend.read(&[self.layout.nodes_key(0)]).await;
+        self.outcome(read.map(|_| self.note_reconnections()))
     }
 
     async fn heartbeat(&self, _: &Aside, node: &str) -> Result<Option<u32>, Fault> {

@@ -31,6 +31,8 @@ pub(crate) struct Job {
     pub(super) queued_at: Duration,
     /// Whether it was a merge that found something missing.
     pub(super) found_loss: bool,
+    /// Whether it is a merge, which mostly writes nothing and so does not show that the server takes writes.
+    pub(super) is_merge: bool,
     /// How often a server has turned it away without running it.
     pub retries: u8,
     /// Whether another server has sent it to this one for a single call.
@@ -41,6 +43,7 @@ pub(crate) struct Job {
 impl Job {
     pub(super) fn new(charges: Vec<Charge>, caller: Option<Arc<Caller>>) -> Self {
         Self {
+            is_merge: charges.iter().any(|charge| !charge.known().is_empty()),
             charges,
             caller,
             may_have_run: false,

@@ -308,9 +308,9 @@ impl<'a, T: Transport> Session<'a, T> {
         let foreign = jobs.iter().filter(|job| job.met_foreign_value).count();
         health.warn(Cause::ForeignValue, foreign);
         health.warn(Cause::DataLost, jobs.iter().any(|job| job.found_loss).into());
-        let count = jobs.len();
+        let has_decided = jobs.iter().any(|job| !job.met_foreign_value && !job.is_merge);
         jobs.retain(|job| !job.is_finished());
-        if jobs.is_empty() && foreign < count {
+        if jobs.is_empty() && has_decided {
             health.decided_batch();
         }
         if health.is_down() {
