@@ -292,7 +292,6 @@ impl Fleet {
     }
 
     /// Whatever the faults, a client that has asked for no more than its quota is not told that it is over.
-
     fn check_refusal(&self, client: usize, refused: &Refused) {
         for rule in &self.scenario.rules {
             let entry = self.ledger.get(&rule.name, &client_name(client));
