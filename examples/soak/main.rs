@@ -22,7 +22,7 @@ use std::{
 
 use clap::Parser;
 use faults::{Deployment, Faults, ROUND};
-use ledger::LEDGERS;
+use ledger::{CLIENTS, LEDGERS};
 use support::{redis::Sentinels, server::Server};
 use tokio::{task::JoinSet, time::sleep};
 use traffic::{HANG, POLICIES, RATE, Tally, call, rules};
@@ -152,10 +152,11 @@ async fn run(mut redis: Deployment, seconds: u64) -> bool {
         let figures = format!(
             "{rule} must hold {ran}; Redis lacks {missing} and has {excess} too many, with {in_doubt} calls in doubt"
         );
-        // A key that has gone back to an older copy may miss what other nodes charged before the merge.
-        let before_merges = (faults.old_snapshots + faults.failovers) as usize * CALLERS;
+        // A key that has gone back to an older copy may miss what the other nodes charged before the merge.
+        let before_merges =
+            (faults.old_snapshots + faults.failovers) * CLIENTS * (NODES as u32 - 1);
         check(
-            excess as f64 <= in_doubt && missing as f64 <= in_doubt + before_merges as f64,
+            excess as f64 <= in_doubt && missing as f64 <= in_doubt + f64::from(before_merges),
             figures,
         );
     }
