@@ -34,8 +34,10 @@ pub(super) struct CacheCell {
 #[derive(Debug)]
 enum Form {
     Packed(Box<[u8]>),
-    Boxed(Kind, Box<CacheEntry>),
+    Boxed(Box<(CacheEntry, Kind)>),
 }
+
+const _: () = assert!(size_of::<CacheCell>() <= 24);
 
 #[derive(Default)]
 struct Writer {
@@ -167,7 +169,7 @@ fn unpack(bytes: &[u8]) -> Option<CacheEntry> {
 impl CacheCell {
     pub(super) fn new(id: Id, kind: Kind, mut entry: CacheEntry) -> Self {
         let packed = pack(kind, &mut entry).map(|writer| Form::Packed(writer.bytes[..].into()));
-        Self { id, form: packed.unwrap_or_else(|| Form::Boxed(kind, Box::new(entry))) }
+        Self { id, form: packed.unwrap_or_else(|| Form::Boxed(Box::new((entry, kind)))) }
     }
 
     /// The entry's head, and whether the store has refused its key.
@@ -175,7 +177,7 @@ impl CacheCell {
     pub(super) fn head(&self) -> (Head, bool) {
         match &self.form {
             Form::Packed(bytes) => head(bytes),
-            Form::Boxed(_, entry) => (entry.head, entry.ask_at.is_some()),
+            Form::Boxed(boxed) => (boxed.0.head, boxed.0.ask_at.is_some()),
         }
     }
 
@@ -189,13 +191,13 @@ impl CacheCell {
                         bytes.copy_from_slice(&writer.bytes)
                     }
                     Some(writer) => *bytes = writer.bytes[..].into(),
-                    None => self.form = Form::Boxed(kind, Box::new(entry)),
+                    None => self.form = Form::Boxed(Box::new((entry, kind))),
                 }
                 output
             }
-            Form::Boxed(_, entry) => {
-                let output = edit(entry);
-                if let Some(writer) = pack(kind, entry) {
+            Form::Boxed(boxed) => {
+                let output = edit(&mut boxed.0);
+                if let Some(writer) = pack(kind, &mut boxed.0) {
                     self.form = Form::Packed(writer.bytes[..].into());
                 }
                 output
@@ -223,7 +225,7 @@ impl Cell for CacheCell {
     fn keep_until(&self, (): &()) -> u64 {
         match &self.form {
             Form::Packed(bytes) => u64::from(head(bytes).0.keep_until) * SECOND,
-            Form::Boxed(_, entry) => entry.keep_until(),
+            Form::Boxed(boxed) => boxed.0.keep_until(),
         }
     }
 
@@ -233,7 +235,7 @@ impl Cell for CacheCell {
                 let kind = KINDS.into_iter().find(|&kind| kind as u8 == bytes[HEAD_SIZE - 2] >> 4);
                 unpack(bytes).zip(kind).map_or((Class::Idle, 0), |(entry, kind)| entry.loss(kind))
             }
-            Form::Boxed(kind, entry) => entry.loss(*kind),
+            Form::Boxed(boxed) => boxed.0.loss(boxed.1),
         }
     }
 
