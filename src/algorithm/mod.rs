@@ -28,8 +28,8 @@ mod state;
 mod window;
 mod with_ledger;
 
-pub use self::{block_for::BlockFor, breaker::Breaker, params::Algorithm};
 pub(crate) use self::{
+    algorithm_state::AlgorithmState,
     bucket::Bucket,
     calendar::{Anchor, Calendar},
     key_state::KeyState,
@@ -41,3 +41,4 @@ pub(crate) use self::{
     state::State,
     window::Window,
 };
+pub use self::{block_for::BlockFor, breaker::Breaker, params::Algorithm};

@@ -101,9 +101,11 @@ impl<'a> RequestView<'a> {
     /// The path as it was sent, and normalised.
     #[inline]
     pub(crate) fn paths(&self) -> (&str, &str) {
-        let (raw, normal) = self.paths.get_or_init(|| {
+        let (raw, normal) = self.paths.get().unwrap_or_else(|| {
+            // What `get_or_init` runs is treated as rare, and most requests read the path once.
             let raw = self.path();
-            (raw, normal::path(raw))
+            let paths = (raw, normal::path(raw));
+            self.paths.get_or_init(|| paths)
         });
         (raw, normal)
     }

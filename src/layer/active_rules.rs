@@ -18,7 +18,7 @@ use crate::{
     },
     key::{Key, Keying},
     limiter::{Check, Limit, Spec, Terms},
-    response::headers::{Fields, RuleText},
+    response::headers::{Fields, Policies, RuleText},
     rule::{Awaited, Keyless, Rejection, RuleSet, Rules, Selection, Selector},
     table::Id,
 };
@@ -40,6 +40,7 @@ pub(super) struct ActiveRules {
     /// One for each of the set's selectors.
     pub rules: Vec<ActiveRule>,
     pub clock: Clock,
+    policies: Policies,
 }
 
 /// Which of the matching rules to make checks for.
@@ -71,7 +72,7 @@ impl ActiveRules {
                 problem: OnceLock::new(),
             });
         }
-        Ok(Self { set, rules, clock })
+        Ok(Self { set, rules, clock, policies: Policies::default() })
     }
 
     pub(super) fn limits(&self) -> impl Iterator<Item = &Arc<Limit>> {
@@ -132,9 +133,9 @@ impl ActiveRules {
         let (check, earlier) = self.push_check(index, checks);
         // A key is read and hashed once, however many rules count under it.
         let same_key = |check: &&Check<'_>| self.selector(check).key_id == selector.key_id;
-        let keyed = match earlier.iter().find(same_key).map(Check::key) {
-            Some((key, id)) => {
-                check.set_key(key.clone(), id);
+        let keyed = match earlier.iter().find(same_key) {
+            Some(other) => {
+                check.share_key(other);
                 Ok(())
             }
             None => check.read_key(
@@ -146,9 +147,14 @@ impl ActiveRules {
             checks.pop();
             return Err(keyless);
         }
-        self.set_terms(request, awaited, now, checks)?;
-        for key in selector.more_keys(request, awaited) {
-            self.add_check_of(index, key, request, awaited, now, checks)?;
+        match selector.fixed_cost {
+            Some(cost) => check.set_cost(cost, now),
+            None => self.set_terms(request, awaited, now, checks)?,
+        }
+        if let Some(keys) = selector.more_keys(request, awaited) {
+            for key in keys {
+                self.add_check_of(index, key, request, awaited, now, checks)?;
+            }
         }
         Ok(())
     }
@@ -183,7 +189,6 @@ impl ActiveRules {
     }
 
     /// Gives the last of `checks` its terms, or removes it if its plan cannot be read.
-    #[inline(always)]
     fn set_terms(
         &self,
         request: &RequestView<'_>,
@@ -219,7 +224,7 @@ impl ActiveRules {
 
     pub(super) fn write_fields(&self, checks: &[Check<'_>], now: Now, fields: &mut Fields) {
         fields.write(
-            self.set.families,
+            (self.set.families, &self.policies),
             checks,
             #[inline(always)]
             |check| self.rules[check.label as usize].text.as_ref(),

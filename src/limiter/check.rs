@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::Arc};
 use smallvec::SmallVec;
 
 use super::{
-    limit::{Limit, Tier},
+    limit::{Limit, Rank, Tier},
     reservation::{Paid, Reservation},
     wait_queue::QueueId,
 };
@@ -75,6 +75,9 @@ pub(crate) struct Check<'a> {
     /// The caller's own number for the limit.
     pub label: u32,
     pub(super) status: Status,
+    /// These two are its limit's, which every pass over the checks asks for.
+    pub(super) rank: Rank,
+    pub(super) is_shared: bool,
     pub(super) balance: Balance,
     /// What must be there for it to pass: the cost, and any reserve on top.
     pub(super) need: u64,
@@ -122,6 +125,8 @@ impl<'a> Check<'a> {
     #[inline(always)]
     pub(crate) fn blank(limit: Cow<'a, Arc<Limit>>, label: u32) -> Self {
         Self {
+            rank: limit.rank,
+            is_shared: limit.remote.is_some(),
             reservation: Reservation::new(limit),
             key: Key::GLOBAL,
             label,
@@ -153,13 +158,29 @@ impl<'a> Check<'a> {
         Ok(())
     }
 
+    /// Gives it the key of `other`.
+    #[inline(always)]
+    pub(crate) fn share_key(&mut self, other: &Self) {
+        self.key.copy_from(&other.key);
+        self.reservation.id = other.reservation.id;
+    }
+
     #[inline(always)]
     pub(crate) fn set_key(&mut self, key: Key, id: Id) {
         (self.key, self.reservation.id) = (key, id);
     }
 
-    /// Works out the quota and the cost, once the key is known.
+    /// The same as [`set_terms`](Self::set_terms), for a request that brings nothing but its cost.
     #[inline(always)]
+    pub(crate) fn set_cost(&mut self, cost: u64, now: Now) {
+        if self.limit().is_uniform && self.reservation.params.can_hold(cost) {
+            (self.reservation.cost, self.need) = (cost, cost);
+        } else {
+            self.set_terms(Terms { cost, ..Terms::default() }, now);
+        }
+    }
+
+    /// Works out the quota and the cost, once the key is known.
     pub(crate) fn set_terms(&mut self, terms: Terms<'_>, now: Now) {
         let Reservation { limit, params, cost, .. } = &mut self.reservation;
         (self.tier, self.given_tier) = limit.tier_for(&self.key, terms.plan, terms.quota);
@@ -241,11 +262,6 @@ impl<'a> Check<'a> {
     }
 
     #[inline(always)]
-    pub(crate) fn key(&self) -> (&Key, Id) {
-        (&self.key, self.reservation.id)
-    }
-
-    #[inline(always)]
     pub(crate) fn tier(&self) -> &Tier {
         self.given_tier.as_deref().unwrap_or_else(|| &self.limit().tiers()[self.tier as usize])
     }
@@ -259,7 +275,7 @@ impl<'a> Check<'a> {
     /// Whether it stands in the way of the request.
     #[inline(always)]
     pub(crate) fn refuses(&self) -> bool {
-        matches!(self.status, Status::Refused(_)) && !self.limit().is_shadow()
+        matches!(self.status, Status::Refused(_)) && self.rank != Rank::Shadow
     }
 
     /// Whether the request cannot pass just now, because of this check.
@@ -288,7 +304,7 @@ impl<'a> Check<'a> {
     /// Whether the client is told of it. It is not if the quota is unlimited and the key is not blocked.
     #[inline(always)]
     pub(crate) fn is_visible(&self) -> bool {
-        !self.limit().is_shadow() && (!self.unlimited || self.refuses())
+        self.rank != Rank::Shadow && (!self.unlimited || self.refuses())
     }
 
     /// Whether it books a turn ahead. A window or a slot has none to book, and a lease or a shard has only
@@ -341,7 +357,7 @@ impl<'a> Check<'a> {
     #[inline(always)]
     pub(super) fn set_status(&mut self, allowed: bool, blocked: bool, paid: Paid) {
         if allowed {
-            let waits = self.balance.wait > 0 && !self.unlimited && !self.limit().is_shadow();
+            let waits = self.balance.wait > 0 && !self.unlimited && self.rank != Rank::Shadow;
             self.status = if waits { Status::Booked } else { Status::Passed };
             if !self.unlimited {
                 self.reservation.paid = paid;

@@ -44,7 +44,7 @@ pub(crate) fn evaluate(checks: &mut [Check<'_>], phase: Phase, now: Now) -> Opti
     // One bit for each rank that has open checks.
     let (mut ranks, mut is_held_up) = (0u8, false);
     for check in &*checks {
-        ranks |= u8::from(check.status == Status::Open) << check.limit().rank as u8;
+        ranks |= u8::from(check.status == Status::Open) << check.rank as u8;
         is_held_up |= check.holds_up();
     }
     if phase == Phase::BeforeLookups {
@@ -55,12 +55,12 @@ pub(crate) fn evaluate(checks: &mut [Check<'_>], phase: Phase, now: Now) -> Opti
         ranks &= ranks - 1;
         for index in 0..checks.len() {
             let check = &mut checks[index];
-            if check.status != Status::Open || check.limit().rank as u8 != rank {
+            if check.status != Status::Open || check.rank as u8 != rank {
                 continue;
             }
             if stands_behind_others(check, now) {
                 is_held_up = true;
-            } else if check.remote().is_none() {
+            } else if !check.is_shared {
                 charge_table(check, now);
                 is_held_up = check.holds_up();
             } else {
@@ -80,10 +80,14 @@ pub(crate) fn evaluate(checks: &mut [Check<'_>], phase: Phase, now: Now) -> Opti
     None
 }
 
-#[inline]
+#[inline(never)]
 fn charge_table(check: &mut Check<'_>, now: Now) {
+    if check.unlimited {
+        // It is only looked at for a block.
+        return check.decide(&check.peek_cached(0, now), Paid::Nothing);
+    }
     let limit = check.limit();
-    let is_adaptive = limit.adaptive && !check.unlimited;
+    let is_adaptive = limit.adaptive;
     if is_adaptive
         && !limit
             .state
@@ -94,20 +98,19 @@ fn charge_table(check: &mut Check<'_>, now: Now) {
     }
     let operation = check.operation(Action::Take, now);
     let Check { reservation, balance, warmth, .. } = check;
-    // The numbers go straight into the check, since a copy of the whole result is slow to read back.
-    let answer = reservation.limit.table.edit(
+    let (mut allowed, mut blocked, mut block_started) = (false, false, false);
+    reservation.limit.table.take(
         reservation.id,
-        &operation.params,
+        &operation,
         now,
         #[inline(always)]
-        |entry, now| {
-            let result = entry.apply(&operation, now);
+        |result| {
             (*balance, *warmth, reservation.ticket) =
-                (Balance::of(&result), result.warmth, result.ticket);
-            (result.allowed, result.blocked, result.block_started)
+                (Balance::of(result), result.warmth, result.ticket);
+            (allowed, blocked, block_started) =
+                (result.allowed, result.blocked, result.block_started);
         },
     );
-    let (allowed, blocked, block_started) = answer;
     if !allowed {
         if is_adaptive {
             check.limit().state.adaptive.finish(None, None);

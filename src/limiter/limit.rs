@@ -55,6 +55,10 @@ pub(crate) struct Limit {
     pub(super) remote: Option<Remote>,
     pub(super) rank: Rank,
     pub(super) adaptive: bool,
+    /// Whether the end of a request has to free its charge, or has to be reported to it.
+    pub(super) awaits_end: bool,
+    /// Whether a request without terms of its own needs no more than its cost to be checked.
+    pub(super) is_uniform: bool,
     /// The share that is kept for priority requests.
     pub(super) reserve: f64,
     max_wait: u64,
@@ -107,6 +111,10 @@ impl Limit {
                 .as_ref()
                 .and_then(|outbox| Registration::new(outbox, &state.namespace, spec)),
             remote: outbox.map(|outbox| Remote::new(outbox, rule, settings)),
+            awaits_end: matches!(params.kind, Kind::Slots | Kind::Breaker)
+                || spec.adaptive
+                || params.counts_responses,
+            is_uniform: false,
             adaptive: spec.adaptive,
             reserve: spec.reserve,
             max_wait: nanos(spec.max_wait),
@@ -128,12 +136,16 @@ impl Limit {
             let keys = limit.keying.keys_for(key.clone()).unwrap_or_default();
             limit.overrides.extend(keys.into_iter().map(|key| (key, tier)));
         }
+        limit.is_uniform =
+            matches!(limit.tiers[..], [Tier { reserve: 0, max_wait: 0, unlimited: false, .. }])
+                && !limit.awaits_end;
         Ok(limit)
     }
 
     /// Has a long quota in memory take over each key from these states, when it next meets that key.
     pub(crate) fn succeed<'a>(&mut self, earlier: impl Iterator<Item = &'a Arc<RuleState>>) {
         self.earlier_tables = earlier.map(|state| state.table.clone()).collect();
+        self.is_uniform &= self.earlier_tables.is_empty();
     }
 
     /// The index of the tier for `quota`, which is added unless it is `known`.

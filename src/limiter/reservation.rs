@@ -47,6 +47,8 @@ pub(crate) struct Reservation<'a> {
     pub(super) paid: Paid,
     /// When the request began to run. `None` until the reservation is committed.
     start: Option<Start>,
+    /// Whether the end of the request has to free it, or has to be reported to it.
+    awaits_end: bool,
 }
 
 impl<'a> Reservation<'a> {
@@ -54,6 +56,7 @@ impl<'a> Reservation<'a> {
     #[inline(always)]
     pub(super) fn new(limit: Cow<'a, Arc<Limit>>) -> Self {
         Self {
+            awaits_end: limit.awaits_end,
             params: limit.tiers()[0].params,
             limit,
             id: Id::default(),
@@ -67,9 +70,9 @@ impl<'a> Reservation<'a> {
     /// Moves the charge into a reservation that owns its limit.
     #[inline]
     pub(crate) fn detach(&mut self) -> Reservation<'static> {
-        let Self { id, params, cost, ticket, start, .. } = *self;
+        let Self { id, params, cost, ticket, start, awaits_end, .. } = *self;
         let (limit, paid) = (Cow::Owned(Arc::clone(&self.limit)), std::mem::take(&mut self.paid));
-        Reservation { limit, id, params, cost, ticket, paid, start }
+        Reservation { limit, id, params, cost, ticket, paid, start, awaits_end }
     }
 
     #[inline(always)]
@@ -88,20 +91,25 @@ impl<'a> Reservation<'a> {
         self.params.kind == Kind::Slots
     }
 
-    /// Whether the end of the request has to free it, or has to be reported to it.
     #[inline(always)]
     pub(crate) fn awaits_end(&self) -> bool {
-        matches!(self.params.kind, Kind::Slots | Kind::Breaker)
-            || self.limit.adaptive
-            || self.params.counts_responses
+        self.awaits_end
     }
 
     /// The request is going to run, so the charge stands.
     #[inline(always)]
     pub(crate) fn commit(&mut self, now: Now) {
-        if !self.is_held() {
-            return;
+        match self.paid {
+            Paid::Nothing => {}
+            Paid::Table if !self.awaits_end => {
+                self.start = Some(Start { at: now.monotonic, is_first: false })
+            }
+            _ => self.announce_start(now),
         }
+    }
+
+    /// Commits a charge whose start an adaptive limit, a gauge or a store has to hear of.
+    fn announce_start(&mut self, now: Now) {
         let limit = &**self.limit;
         let is_first = limit.adaptive && limit.state.adaptive.start();
         self.start = Some(Start { at: now.monotonic, is_first });
@@ -158,6 +166,17 @@ impl<'a> Reservation<'a> {
         }
     }
 
+    #[inline(never)]
+    fn end_unsettled(&mut self) {
+        match self.start {
+            None => self.refund(),
+            Some(_) if self.awaits_end() && std::thread::panicking() => {
+                self.settle(self.cost, End::Failed)
+            }
+            Some(_) => self.settle(self.cost, End::Abandoned),
+        }
+    }
+
     fn amend_table(&self, kept: u64, end: End) {
         let Self { id, params, cost, ticket, .. } = *self;
         let (limit, now) = (&**self.limit, self.limit.clock.read());
@@ -184,11 +203,8 @@ impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         match self.start {
             _ if !self.is_held() => {}
-            None => self.refund(),
-            Some(_) if self.awaits_end() && std::thread::panicking() => {
-                self.settle(self.cost, End::Failed)
-            }
-            Some(_) => self.settle(self.cost, End::Abandoned),
+            Some(_) if matches!(self.paid, Paid::Table) && !self.awaits_end() => {}
+            _ => self.end_unsettled(),
         }
     }
 }

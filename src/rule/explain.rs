@@ -111,7 +111,8 @@ impl RuleSet {
             match key.and_then(|key| Ok((key, selector.plan(request, awaited)?))) {
                 Ok((key, plan)) => Effect::Charged {
                     quota: quota(index, &key, plan.as_ref(), selector.quota(request)),
-                    keys: [vec![key], selector.more_keys(request, awaited)].concat(),
+                    keys: [vec![key], selector.more_keys(request, awaited).unwrap_or_default()]
+                        .concat(),
                     cost: selector.cost(request, awaited),
                     plan,
                 },

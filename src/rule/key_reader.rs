@@ -20,7 +20,7 @@ pub(super) struct KeyReader {
     pub parts: Box<[Reader]>,
     on_missing_key: OnMissingKey,
     /// Whether a part is a cookie, which a request can have twice.
-    has_cookie: bool,
+    pub has_cookie: bool,
     pub keying: Keying,
 }
 
@@ -76,13 +76,11 @@ impl KeyReader {
         Ok(joiner.finish())
     }
 
-    /// The keys beside the one that `read` gave, for a request that has a cookie with several values.
-    #[inline]
-    pub(super) fn read_others(&self, request: &RequestView<'_>, awaited: &Awaited) -> Vec<Key> {
-        if self.has_cookie { self.other_combinations(request, awaited) } else { Vec::new() }
-    }
-
-    fn other_combinations(&self, request: &RequestView<'_>, awaited: &Awaited) -> Vec<Key> {
+    pub(super) fn other_combinations(
+        &self,
+        request: &RequestView<'_>,
+        awaited: &Awaited,
+    ) -> Vec<Key> {
         if let [only] = &*self.parts {
             return only.read_others(request);
         }
@@ -119,7 +117,21 @@ impl KeyReader {
         if matches!(part.source, Source::Ip) {
             *key = Key(Form::Address(self.address(request)?));
             return Ok(());
+        } else if let Some(text @ [_, ..]) = part.borrow(request) {
+            key.set_text(text);
+            return Ok(());
         }
+        self.extract(part, request, awaited, key)
+    }
+
+    /// Reads a part that is missing, or that cannot be borrowed from the request.
+    fn extract(
+        &self,
+        part: &Reader,
+        request: &RequestView<'_>,
+        awaited: &Awaited,
+        key: &mut Key,
+    ) -> Result<(), Keyless> {
         match part.read(request, awaited) {
             Extracted::Key(Key(Form::Address(network))) => {
                 *key = Key(Form::Address(self.keying.group(network)))

@@ -130,9 +130,7 @@ impl Reader {
         match &self.source {
             Source::Ip => request.client_ip().into(),
             Source::Global => Key::GLOBAL.into(),
-            Source::Header(name) => {
-                text(request.headers().get(name).map(|value| value.as_bytes().trim_ascii()))
-            }
+            Source::Header(_) | Source::Bearer | Source::Host => text(self.borrow(request)),
             Source::Query(name) => query(request, name),
             Source::Cookie(name) => match distinct_cookies(request, name).as_slice() {
                 values if values.len() > MAX_COOKIES => Extracted::refuse(
@@ -142,16 +140,27 @@ impl Reader {
                 values => values.first().map(|value| &**value).into(),
             },
             Source::Param(name) => pattern::capture(self.patterns(), request.paths(), name).into(),
-            Source::Bearer => text(fields::bearer(request)),
+
             Source::Path => request.paths().1.into(),
             Source::Route => self.route(request).into(),
             Source::Method => request.method().as_str().into(),
-            Source::Host => text(Some(request.host().as_bytes())),
+
             Source::Custom(extractor) => extractor.extract(request),
             Source::Async(extractor) => {
                 result_of(extractor, awaited).cloned().unwrap_or(Extracted::Missing)
             }
             Source::Named(_) | Source::All(_) | Source::Invalid(_) => Extracted::Missing,
+        }
+    }
+
+    /// The text of a source that lies in the request as it is. `None` for any other source.
+    #[inline(always)]
+    pub(super) fn borrow<'a>(&self, request: &'a RequestView<'_>) -> Option<&'a [u8]> {
+        match &self.source {
+            Source::Header(name) => Some(request.headers().get(name)?.as_bytes().trim_ascii()),
+            Source::Bearer => fields::bearer(request),
+            Source::Host => Some(request.host().as_bytes()),
+            _ => None,
         }
     }
 

@@ -47,6 +47,8 @@ pub(crate) struct Selector {
     anchor: Option<Reader>,
     cost: CostReader,
     quota: Option<QuotaFn>,
+    /// The cost, if that is the same for every request and nothing else is read for its quota.
+    pub fixed_cost: Option<u64>,
     pub keying: Keying,
     /// The async extractors that must finish before `key` is called.
     pub awaits: Vec<AsyncExtractor>,
@@ -101,7 +103,13 @@ impl Selector {
             exempt_and_priority.priority.lookups.iter().filter(|_| spec.reserve > 0.0);
         let awaits = distinct(to_match().chain(values).chain(cost.lookups()).chain(for_priority));
         let recheck = to_match().next().map(|_| exempt_and_priority.clone());
+        let reads_terms =
+            plan.is_some() || anchor.is_some() || rule.quota_fn.is_some() || spec.reserve > 0.0;
         Ok(Self {
+            fixed_cost: match cost {
+                CostReader::Fixed(cost) if !reads_terms => Some(cost),
+                _ => None,
+            },
             key_id: 0,
             keying: key.keying.clone(),
             count: responses("count", &rule.count, Count::new)?,
@@ -187,11 +195,14 @@ impl Selector {
         self.key.read(request, awaited, &mut key).map(|()| key)
     }
 
-    /// The keys that the request is charged under beside that of `key`. There are some only if it has the
-    /// key's cookie with several values.
-    #[inline]
-    pub(crate) fn more_keys(&self, request: &RequestView<'_>, awaited: &Awaited) -> Vec<Key> {
-        self.key.read_others(request, awaited)
+    /// The keys after the first that a request is also charged under. Only a cookie has any.
+    #[inline(always)]
+    pub(crate) fn more_keys(
+        &self,
+        request: &RequestView<'_>,
+        awaited: &Awaited,
+    ) -> Option<Vec<Key>> {
+        self.key.has_cookie.then(|| self.key.other_combinations(request, awaited))
     }
 
     #[inline]

@@ -3,7 +3,10 @@
 use std::fmt::Debug;
 
 use super::{entry::Entry, records::QuotaRecord};
-use crate::algorithm::{Bucket, KeyState, Kind, Params, Slots, State, TICKS_PER_NANO, Window};
+use crate::algorithm::{
+    AlgorithmState, Bucket, KeyState, Kind, OpResult, Operation, Params, Slots, State,
+    TICKS_PER_NANO, Window,
+};
 
 /// A state in a word or two, of which the rest is in a [`QuotaRecord`] record.
 pub(super) trait Packed: Copy + Debug {
@@ -17,6 +20,13 @@ pub(super) trait Packed: Copy + Debug {
 
     fn unpack(self, record: QuotaRecord, now: u64) -> State;
 
+    /// Decides a request under plain params, on the cell as it lies. `None`, with nothing changed, if that takes the
+    /// key's whole entry.
+    #[inline(always)]
+    fn take(&mut self, _: &mut QuotaRecord, _: &Operation, _now: u64) -> Option<OpResult> {
+        None
+    }
+
     /// When the state can be forgotten.
     fn idle_at(self, record: QuotaRecord) -> u64;
 
@@ -26,6 +36,26 @@ pub(super) trait Packed: Copy + Debug {
     }
 }
 
+/// [`Packed::take`] for a `cell` that holds `state`.
+#[inline(always)]
+fn take<P, A: AlgorithmState>(
+    (cell, record): (&mut P, &mut QuotaRecord),
+    mut state: KeyState<A>,
+    pack: impl FnOnce(&KeyState<A>) -> Option<(P, QuotaRecord)>,
+    operation: &Operation,
+    now: u64,
+) -> Option<OpResult> {
+    if state.algorithm.has_other_period(&operation.params, now) {
+        return None;
+    }
+    let (result, changed) = state.run(operation, now);
+    if changed {
+        let (packed, new) = pack(&state).filter(|(_, new)| new.quota == record.quota)?;
+        (*cell, record.last_charge) = (packed, record.last_charge.max(new.last_charge));
+    }
+    Some(result)
+}
+
 /// A bucket as the time at which it is full, in ticks: GCRA's theoretical arrival time.
 ///
 /// The time of its last charge is taken to be the stripe's last under the same interval. That matters only
@@ -33,28 +63,54 @@ pub(super) trait Packed: Copy + Debug {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct PackedBucket(u64);
 
-impl Packed for PackedBucket {
-    const NEEDS_ONE_QUOTA: bool = true;
-
+impl PackedBucket {
     #[inline(always)]
-    fn pack(entry: &Entry, params: &Params) -> Option<(Self, QuotaRecord)> {
-        let State::Bucket(KeyState { stamp, blocked: 0, algorithm: bucket }) = entry.state else {
-            return None;
-        };
+    fn of(
+        &KeyState { stamp, blocked, algorithm: bucket }: &KeyState<Bucket>,
+        params: &Params,
+    ) -> Option<(Self, QuotaRecord)> {
         let full_at = stamp.checked_mul(TICKS_PER_NANO)?.checked_add(bucket.debt)?;
-        (params.warm_up == 0 && bucket.warm_up_left == 0 && bucket.interval == params.interval)
+        (blocked | params.warm_up | bucket.warm_up_left == 0 && bucket.interval == params.interval)
             .then_some((Self(full_at), QuotaRecord { quota: bucket.interval, last_charge: stamp }))
     }
 
     #[inline(always)]
-    fn unpack(
+    fn state(
         self,
         QuotaRecord { quota: interval, last_charge: stamp }: QuotaRecord,
-        _now: u64,
-    ) -> State {
+    ) -> KeyState<Bucket> {
         let debt = self.0.saturating_sub(stamp * TICKS_PER_NANO);
-        let algorithm = Bucket { debt, interval, warm_up_left: 0 };
-        State::Bucket(KeyState { stamp, blocked: 0, algorithm })
+        KeyState { stamp, blocked: 0, algorithm: Bucket { debt, interval, warm_up_left: 0 } }
+    }
+}
+
+impl Packed for PackedBucket {
+    const NEEDS_ONE_QUOTA: bool = true;
+
+    fn pack(entry: &Entry, params: &Params) -> Option<(Self, QuotaRecord)> {
+        if let State::Bucket(state) = &entry.state { Self::of(state, params) } else { None }
+    }
+
+    fn unpack(self, record: QuotaRecord, _now: u64) -> State {
+        State::Bucket(self.state(record))
+    }
+
+    #[inline(always)]
+    fn take(
+        &mut self,
+        record: &mut QuotaRecord,
+        operation: &Operation,
+        now: u64,
+    ) -> Option<OpResult> {
+        let state = self.state(*record);
+        take(
+            (self, record),
+            state,
+            #[inline(always)]
+            |state| Self::of(state, &operation.params),
+            operation,
+            now,
+        )
     }
 
     #[inline(always)]
@@ -97,14 +153,16 @@ impl PackedWindow {
         let window = Window { end: end * 1_000, width, count, last, nearest: left.min(width) };
         (window, window.end - left, sliding == 1)
     }
-}
-
-impl Packed for PackedWindow {
-    const WALL_CLOCK: bool = true;
 
     #[inline(always)]
-    fn pack(entry: &Entry, params: &Params) -> Option<(Self, QuotaRecord)> {
-        let State::Window(KeyState { stamp, blocked: 0, algorithm: window }) = entry.state else {
+    fn state(self, record: QuotaRecord) -> KeyState<Window> {
+        let (window, stamp, _) = self.window(record);
+        KeyState { stamp: stamp * 1_000, blocked: 0, algorithm: window }
+    }
+
+    #[inline(always)]
+    fn of(state: &KeyState<Window>, params: &Params) -> Option<(Self, QuotaRecord)> {
+        let KeyState { stamp, blocked: 0, algorithm: window } = *state else {
             return None;
         };
         // The two differ only once time has stepped back, and only a sliding window reads `nearest`.
@@ -117,11 +175,35 @@ impl Packed for PackedWindow {
         let quota = join(window.width, sliding.into(), 1)?;
         (window.end % 1_000 == 0).then_some((packed, QuotaRecord { quota, last_charge: 0 }))
     }
+}
+
+impl Packed for PackedWindow {
+    const WALL_CLOCK: bool = true;
+
+    fn pack(entry: &Entry, params: &Params) -> Option<(Self, QuotaRecord)> {
+        if let State::Window(state) = &entry.state { Self::of(state, params) } else { None }
+    }
+
+    fn unpack(self, record: QuotaRecord, _now: u64) -> State {
+        State::Window(self.state(record))
+    }
 
     #[inline(always)]
-    fn unpack(self, record: QuotaRecord, _now: u64) -> State {
-        let (window, stamp, _) = self.window(record);
-        State::Window(KeyState { stamp: stamp * 1_000, blocked: 0, algorithm: window })
+    fn take(
+        &mut self,
+        record: &mut QuotaRecord,
+        operation: &Operation,
+        now: u64,
+    ) -> Option<OpResult> {
+        let state = self.state(*record);
+        take(
+            (self, record),
+            state,
+            #[inline(always)]
+            |state| Self::of(state, &operation.params),
+            operation,
+            now,
+        )
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use super::{
     records::QuotaRecords,
     stripe::Stripe,
 };
-use crate::algorithm::{Params, State};
+use crate::algorithm::{OpResult, Operation, Params, State};
 
 /// The index of a packed key's record in [`QuotaRecords`], and [`Entry::throttled`], in one byte.
 #[derive(Debug, Clone, Copy)]
@@ -144,6 +144,27 @@ fn with_fence<R>(
 }
 
 impl<P: Packed> Stripe<StateCell<P>> {
+    #[inline(always)]
+    fn time(&mut self, now: u64) -> u64 {
+        if P::WALL_CLOCK {
+            return now;
+        }
+        self.shared.latest = self.shared.latest.max(now);
+        self.shared.latest
+    }
+
+    /// Decides a request on its key's packed cell. `None`, with nothing changed, if that takes an [edit](Self::edit).
+    #[inline(always)]
+    pub(super) fn take(&mut self, tag: Tag, operation: &Operation, now: u64) -> Option<OpResult> {
+        let now = self.time(now);
+        let (Some(StateCell::Packed(flags, _, packed)), records) = self.find(tag) else {
+            return None;
+        };
+        let result = packed.take(records.get_mut(flags.record()), operation, now)?;
+        flags.0 |= u8::from(!result.allowed);
+        Some(result)
+    }
+
     /// Runs `edit` on the key's entry. Returns its output, and the weight that the stripe gained. `one_quota` says
     /// whether every key of the rule has the same quota.
     #[inline(always)]
@@ -151,13 +172,10 @@ impl<P: Packed> Stripe<StateCell<P>> {
         &mut self,
         tag: Tag,
         (params, one_quota): (&Params, bool),
-        mut now: u64,
+        now: u64,
         edit: impl FnOnce(&mut Entry, u64) -> R,
     ) -> (R, isize) {
-        if !P::WALL_CLOCK {
-            self.shared.latest = self.shared.latest.max(now);
-            now = self.shared.latest;
-        }
+        let now = self.time(now);
         let packing = (one_quota || !P::NEEDS_ONE_QUOTA).then_some(params);
         let (found, records) = self.find(tag);
         let Some(cell) = found else {

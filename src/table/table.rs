@@ -11,6 +11,7 @@ use super::{
     id::Id,
     packed::{Packed, PackedBucket, PackedLog, PackedSlots, PackedWindow},
     state_cell::StateCell,
+    stripe::Stripe,
     stripes::Stripes,
 };
 use crate::{
@@ -50,6 +51,32 @@ impl<P: Packed> Stripes<StateCell<P>> {
         if P::WALL_CLOCK { now.wall } else { now.monotonic }
     }
 
+    /// [`Table::take`], with one copy for each algorithm.
+    #[inline(always)]
+    fn take(
+        &self,
+        id: Id,
+        operation: &Operation,
+        one_quota: bool,
+        now: u64,
+        mut read: impl FnMut(&OpResult),
+    ) {
+        let (params, tag) = (&operation.params, Tag::of(id));
+        let fits_a_cell = params.is_plain() && (one_quota || !P::NEEDS_ONE_QUOTA);
+        self.edit(
+            id,
+            now,
+            #[inline(always)]
+            |stripe| {
+                if fits_a_cell && let Some(result) = stripe.take(tag, operation, now) {
+                    return (read(&result), 0);
+                }
+                let (result, gained) = apply_to_entry(stripe, tag, *operation, one_quota, now);
+                (read(&result), gained)
+            },
+        )
+    }
+
     /// One copy for each algorithm and `edit`, in which the compiler keeps an unpacked entry in registers.
     #[inline(never)]
     fn edit_entry<R>(
@@ -66,6 +93,17 @@ impl<P: Packed> Stripes<StateCell<P>> {
             |stripe| stripe.edit(Tag::of(id), quota, now, edit),
         )
     }
+}
+
+#[inline(never)]
+fn apply_to_entry<P: Packed>(
+    stripe: &mut Stripe<StateCell<P>>,
+    tag: Tag,
+    operation: Operation,
+    one_quota: bool,
+    now: u64,
+) -> (OpResult, isize) {
+    stripe.edit(tag, (&operation.params, one_quota), now, |entry, now| entry.apply(&operation, now))
 }
 
 impl Table {
@@ -99,6 +137,19 @@ impl Table {
     /// Does `operation` on the key's state.
     pub(crate) fn apply(&self, id: Id, operation: &Operation, now: Now) -> OpResult {
         self.edit(id, &operation.params, now, |entry, now| entry.apply(operation, now))
+    }
+
+    /// Does a request's `Take`. `read` gets the result where it is made, since a copy of it is slow to read back.
+    #[inline(always)]
+    pub(crate) fn take(
+        &self,
+        id: Id,
+        operation: &Operation,
+        now: Now,
+        read: impl FnMut(&OpResult),
+    ) {
+        let one_quota = self.one_quota.load(Relaxed);
+        with_stripes!(self, stripes => stripes.take(id, operation, one_quota, stripes.time(now), read))
     }
 
     /// Runs `edit` with the table's time on the key's entry, or on a new one, which is kept if it then has

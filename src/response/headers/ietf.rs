@@ -49,11 +49,13 @@ pub(super) fn push_state(
     next: Option<u64>,
     is_draft_12: bool,
 ) {
-    push_item(text, name);
-    push_number(text, if is_draft_12 { b";a=" } else { b";r=" }, remaining);
+    let mut parameters = Parameters::new();
     if let Some(next) = next {
-        push_number(text, if is_draft_12 { b";w=" } else { b";t=" }, next.div_ceil(SECOND));
+        parameters.prepend(if is_draft_12 { b";w=" } else { b";t=" }, next.div_ceil(SECOND));
     }
+    parameters.prepend(if is_draft_12 { b";a=" } else { b";r=" }, remaining);
+    push_item(text, name);
+    text.push(parameters.bytes());
 }
 
 #[inline(always)]
@@ -64,10 +66,42 @@ pub(super) fn push_item(list: &mut Text, item: &[u8]) {
     list.push(item);
 }
 
-#[inline(always)]
 fn push_number(text: &mut Text, label: &[u8; 3], number: u64) {
-    text.push(label);
-    text.push(itoa::Buffer::new().format(number.min(MAX_NUMBER)).as_bytes());
+    let mut parameter = Parameters::new();
+    parameter.prepend(label, number);
+    text.push(parameter.bytes());
+}
+
+/// Up to two numeric parameters of an item. They are written from the end, as digits come, and copied once.
+struct Parameters {
+    bytes: [u8; 64],
+    start: usize,
+}
+
+impl Parameters {
+    #[inline(always)]
+    fn new() -> Self {
+        Self { bytes: [0; 64], start: 64 }
+    }
+
+    #[inline(always)]
+    fn prepend(&mut self, label: &[u8; 3], number: u64) {
+        let mut put = |byte| {
+            self.start -= 1;
+            self.bytes[self.start % 64] = byte;
+        };
+        let mut rest = number.min(MAX_NUMBER);
+        while rest >= 10 {
+            put(b'0' + (rest % 10) as u8);
+            rest /= 10;
+        }
+        [b'0' + rest as u8, label[2], label[1], label[0]].into_iter().for_each(put);
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> &[u8] {
+        &self.bytes[self.start..]
+    }
 }
 
 /// All that is passed here is visible ASCII, or was a header value before.

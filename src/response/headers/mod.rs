@@ -1,14 +1,17 @@
 //! The header fields that tell a client where it stands.
 
 mod ietf;
+mod policies;
 mod text;
 mod x_ratelimit;
 
 use std::borrow::Cow;
 
 use http::{HeaderMap, HeaderValue};
+use smallvec::SmallVec;
 
 pub(super) use self::ietf::value;
+pub(crate) use self::policies::Policies;
 use self::{
     text::Text,
     x_ratelimit::{XRateLimit, slack},
@@ -64,39 +67,41 @@ impl Fields {
     #[inline(always)]
     pub(crate) fn write<'a>(
         &mut self,
-        families: HeaderFamilies,
+        (families, policies): (HeaderFamilies, &Policies),
         checks: &[Check<'_>],
         text_of: impl Fn(&Check<'_>) -> Option<&'a RuleText>,
         now: Now,
     ) {
         let is_draft_12 = families.contains(Headers::Ietf12);
         if families.contains(Headers::Ietf) || is_draft_12 {
-            let mut policies = Text::new();
-            let mut states = Text::new();
-            let mut first = None;
-            for same_rule in checks.chunk_by(|one, next| one.label == next.label) {
-                let check = if let [only] = same_rule { Some(only) } else { tightest(same_rule) };
-                let Some(check) = check.filter(|check| !check.is_unlimited()) else { continue };
-                let Some(text) = text_of(check) else { continue };
-                let next = check.tier().quota.map(|_| check.next());
+            let shown = || {
+                checks.chunk_by(|one, next| one.label == next.label).filter_map(
+                    #[inline(always)]
+                    |same_rule| {
+                        let check =
+                            if let [only] = same_rule { only } else { tightest(same_rule)? };
+                        Some((check, text_of(check).filter(|_| !check.is_unlimited())?))
+                    },
+                )
+            };
+            let (mut states, mut items, mut are_fixed) =
+                (Text::new(), SmallVec::<[_; 8]>::new(), true);
+            for (check, text) in shown() {
+                let next = (!check.reservation.is_slot()).then(|| check.next());
                 ietf::push_state(&mut states, &text.name, check.remaining(), next, is_draft_12);
-                // One rule's policy is used as it is, and those of several are joined.
-                let Some((first_text, first_check)) = first else {
-                    first = Some((text, check));
-                    continue;
-                };
-                if policies.is_empty() {
-                    policies.push(first_text.policy(first_check).as_bytes());
-                }
-                ietf::push_item(&mut policies, text.policy(check).as_bytes());
+                are_fixed &= check.tier_index().is_some();
+                items.push(u64::from(check.label) << 32 | check.tier_index().unwrap_or(0) as u64);
             }
-            if let Some((text, check)) = first {
-                let states = value(states.bytes());
-                let policies = match policies.is_empty() {
-                    true => text.policy(check).into_owned(),
-                    false => value(policies.bytes()),
-                };
-                self.ietf = Some((policies, states));
+            let join = || {
+                let mut joined = Text::new();
+                shown().for_each(|(check, text)| {
+                    ietf::push_item(&mut joined, text.policy(check).as_bytes())
+                });
+                value(joined.bytes())
+            };
+            if !items.is_empty() {
+                let policy = if are_fixed { policies.get(&items, join) } else { join() };
+                self.ietf = Some((policy, value(states.bytes())));
             }
         }
         if families.contains(Headers::XRateLimit) {
