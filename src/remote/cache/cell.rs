@@ -181,6 +181,14 @@ impl CacheCell {
         }
     }
 
+    /// Runs `look` on the entry. What it changes may be lost, which spares packing it again.
+    pub(super) fn look<R>(&mut self, look: impl FnOnce(&mut CacheEntry) -> R) -> R {
+        match &mut self.form {
+            Form::Packed(bytes) => look(&mut unpack(bytes).unwrap_or_default()),
+            Form::Boxed(boxed) => look(&mut boxed.0),
+        }
+    }
+
     pub(super) fn edit<R>(&mut self, kind: Kind, edit: impl FnOnce(&mut CacheEntry) -> R) -> R {
         match &mut self.form {
             Form::Packed(bytes) => {

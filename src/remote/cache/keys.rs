@@ -160,7 +160,7 @@ impl Cache {
     pub(crate) fn precheck(&self, id: Id, operation: &Operation, now: Now) -> Option<OpResult> {
         // A refusal that would start a block has to reach the store, so that all nodes see the block.
         let may_block = operation.params.block_for > 0 && operation.max_wait == 0;
-        let check = |entry: &mut CacheEntry| {
+        let check = |entry: &mut CacheEntry, is_due: &mut bool| {
             let time = self.time(entry, now);
             if self.kind == Kind::Slots {
                 // The entry counts the slots that this node holds, and those alone may fill the limit.
@@ -168,7 +168,7 @@ impl Cache {
                 return (!own.allowed && !own.blocked && !may_block).then_some(own);
             }
             if entry.ask_at? <= now.monotonic {
-                entry.ask_at = Some(now.monotonic + ASK_AGAIN);
+                *is_due = true;
                 return None;
             }
             // A cached log knows only its two ends, so it is exact only until the older has left.
@@ -180,7 +180,13 @@ impl Cache {
             refusal.filter(|result| result.blocked || is_exact && !may_block)
         };
         self.entries.with(id, |cell, ()| {
-            (cell.head().1 || self.kind == Kind::Slots).then(|| cell.edit(self.kind, check))
+            let mut is_due = false;
+            let refusal = (cell.head().1 || self.kind == Kind::Slots)
+                .then(|| cell.look(|entry| check(entry, &mut is_due)));
+            if is_due {
+                cell.edit(self.kind, |entry| entry.ask_at = Some(now.monotonic + ASK_AGAIN));
+            }
+            refusal
         })??
     }
 

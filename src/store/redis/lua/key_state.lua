@@ -68,7 +68,8 @@ local function apply(operation, index, action, times, may_hold_back)
   end
   if not ledger and (params.keeps_ledger or has_other_period or known and known[1] and known[1].ledger) then
     Ledger = require('ledger')
-    ledger = require('merge').to_ledger(algorithm, params, stamp, extras, action == 'merge' or has_expired)
+    ledger = expires == 0 and not extras and Ledger.new() or
+      require('merge').to_ledger(algorithm, params, stamp, extras, action == 'merge' or has_expired)
     is_converted, changed = not has_expired, algorithm.show and ledger[1] ~= nil
   end
   local holds_back = may_hold_back and not extras and not algorithm.writes_itself

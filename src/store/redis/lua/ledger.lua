@@ -9,6 +9,11 @@ local min, max = math.min, math.max
 
 local Ledger = {}
 
+function Ledger.new()
+  return { nil, lineage = serial(), reset = 0, last_width = 0 }
+end
+
+
 -- Returns the ledger that `bytes` start with, without the periods that have expired, and the grant that follows it if
 -- one does. The ledger is nil if the bytes are not ours.
 function Ledger.read(bytes)
@@ -46,18 +51,19 @@ end
 
 -- Returns the ledger's bytes, and the time until which it must be kept.
 function Ledger.write(ledger)
-  if ledger[MAX_PERIODS + 1] then
+  local periods, keep_until = #ledger, 0
+  if periods > MAX_PERIODS then
     table.sort(ledger, function(one, other) return one.keep_until > other.keep_until end)
+    periods = MAX_PERIODS
   end
-  local periods, keep_until = min(#ledger, MAX_PERIODS), 0
   local bytes = pack(HEAD, ledger.lineage, ledger.reset, ledger.last_width, periods)
   for index = 1, periods do
     local period = ledger[index]
-    while period[MAX_TALLIES + 1] do
+    while #period > MAX_TALLIES do
       local place = period[1].first < ledger.reset and period[2].first >= ledger.reset and 2 or 1
       period[place] = require('merge').combine(period[place], table.remove(period, place + 1))
     end
-    keep_until = max(keep_until, period.keep_until)
+    keep_until = period.keep_until > keep_until and period.keep_until or keep_until
     bytes = bytes ..
       pack(PERIOD, period.width, period.start, period.ends, period.keep_until, period.charged_at, #period)
     for place = 1, #period do
@@ -71,7 +77,7 @@ end
 -- The start and the end of the window that holds `time`. A calendar's come from the node, for a few windows around
 -- the present. Beyond those, windows have their usual width.
 function Ledger.window_at(params, time)
-  local starts, width, origin = params.starts, math.floor(params.period / 1000), 0
+  local starts, width, origin = params.starts, params.width, 0
   if starts then
     for place = 2, #starts do
       if starts[place - 1] <= time and time < starts[place] then
@@ -87,7 +93,7 @@ end
 
 function Ledger.new_period(params, width, start, ends)
   local keep_until = params.kind == 'fixed' and ends or ends + width
-  return { width = width, start = start, ends = ends, keep_until = keep_until, charged_at = 0 }
+  return { nil, width = width, start = start, ends = ends, keep_until = keep_until, charged_at = 0 }
 end
 
 -- The period's tally of `lineage`, which is added if it is missing.
@@ -118,7 +124,7 @@ local function standing(period, reset)
   if counted < 0 then
     return 0, min(left + min(-counted, paid), MAX_COUNT), paid - min(-counted, paid)
   end
-  return min(counted, MAX_COUNT), min(left, MAX_COUNT), paid
+  return counted < MAX_COUNT and counted or MAX_COUNT, left < MAX_COUNT and left or MAX_COUNT, paid
 end
 Ledger.standing = standing
 
@@ -160,7 +166,7 @@ end
 -- Returns the period that `params` decide by, and whether its end has changed. A new one is the ledger's last, and
 -- then the third result is true.
 function Ledger.enter(ledger, params)
-  local width, own = math.floor(params.period / 1000), nil
+  local width, own = params.width, nil
   local ends = params.anchored and select(2, Ledger.window_at(params, now))
   for index = 1, #ledger do
     local period = ledger[index]
@@ -234,7 +240,8 @@ function Ledger.add(ledger, own, params, time, lineage, counter, amount)
     local period = ledger[index]
     if period == own or period.width ~= width and period.start <= time and time < period.ends then
       local tally = Ledger.tally(period, lineage)
-      tally[counter] = min(tally[counter] + amount, MAX_COUNT)
+      local sum = tally[counter] + amount
+      tally[counter] = sum < MAX_COUNT and sum or MAX_COUNT
       if counter == 'charged' and time > period.charged_at then
         period.charged_at = time
       end

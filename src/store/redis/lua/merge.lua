@@ -24,7 +24,7 @@ end
 -- a bucket's or a log's usage.
 function Merge.to_ledger(algorithm, params, stamp, extras, starts_empty)
   local Ledger, own_width = require('ledger'), math.floor(params.period / 1000)
-  local ledger = { lineage = serial(), reset = 0, last_width = 0 }
+  local ledger = Ledger.new()
   if starts_empty and not algorithm.show then
     return ledger
   end
@@ -99,9 +99,10 @@ function Merge.gather(operation, index)
       known.seen, known.older_cost, known.older_age, known.cost, known.age = unpack(rare.arguments)
     all[1] = known
   end
-  for kind = 1, #rare.others / 2 do
-    local offset = unpack_from('<h', rare.others, 2 * kind - 1)
-    local is_log = MODULES[kind] == 'log'
+  rare.offsets = rare.offsets or { unpack_from('<' .. string.rep('h', #rare.others / 2), rare.others) }
+  for kind = 1, #rare.offsets - 1 do
+    local offset = rare.offsets[kind]
+local is_log = MODULES[kind] == 'log'
     if offset ~= 0 and (values[index + offset] or is_log and call('EXISTS', keys[index + offset]) == 1) then
       all[#all + 1] = export(require(MODULES[kind]), index + offset, operation.params)
     end

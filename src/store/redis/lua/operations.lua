@@ -18,6 +18,8 @@ local function read_params(offset)
     unpack_from('<ssddddBBB', batch, offset)
   local params = {
     algorithm = require(module), kind = kind, burst = burst, interval = interval, period = period, warm_up = warm_up,
+    width = math.floor(period / 1000),
+
   }
   if flags > 0 then
     params.counts_responses, params.several_periods = flags % 2 == 1, flags % 4 >= 2
