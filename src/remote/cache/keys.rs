@@ -308,10 +308,16 @@ impl Cache {
     fn compare(
         &self,
         answer: &mut Snapshot,
-        known: Snapshot,
+        mut known: Snapshot,
         operation: &Operation,
         applied: u64,
     ) -> Option<Loss> {
+        if known.seen <= answer.lifted {
+            known.blocked_for = 0;
+        }
+        // Only under `block_for` does every answer say whether a block was lifted.
+        let may_lack_block =
+            known.blocked_for > 0 && answer.blocked_for == 0 && operation.params.block_for > 0;
         let (at, params) = (answer.at, known.params(operation.params));
         let now = at.min(1 << 52) * 1_000;
         let past = match operation.action {
@@ -344,7 +350,7 @@ impl Cache {
                     ours.hidden_by(theirs, past.at, counter, applied)
                 };
             }
-            if ours.covers(theirs, at) && (known.blocked_for == 0 || answer.blocked_for > 0) {
+            if ours.covers(theirs, at) && !may_lack_block {
                 // This charge alone may have made up for what an older copy lacks.
                 return redo(hidden).map(|redo| Loss { redo: Some(redo) });
             }
