@@ -4,7 +4,7 @@
 
 use super::{
     algorithm_state::{AlgorithmState, Elapsed, Usage},
-    gcra::Gcra,
+    gcra,
     operation::{PastCharge, Ticket},
     params::{Kind, MAX_DEBT, Params, TICKS_PER_NANO},
 };
@@ -121,8 +121,12 @@ impl AlgorithmState for Bucket {
 
     #[inline(always)]
     fn wait(&self, params: &Params, need: u64, _now: u64) -> u64 {
-        let gcra = Gcra::new(self.interval, Self::burst(params, self.warm_up_left));
-        gcra.map_or(0, |gcra| gcra.wait(self.debt, need))
+        match self.interval {
+            0 => 0,
+            interval => {
+                gcra::wait(self.debt, need, interval, Self::burst(params, self.warm_up_left))
+            }
+        }
     }
 
     /// The position is the debt, and so tells when this charge will have drained.

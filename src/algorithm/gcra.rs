@@ -3,38 +3,25 @@
 //! A bucket's debt is GCRA's theoretical arrival time seen from now. So governor's clock always reads
 //! zero, and its "nanoseconds" can be ticks.
 
-use std::time::Duration;
+use std::{num::NonZeroU32, sync::LazyLock};
 
 use governor::{RateLimiter, middleware::NoOpMiddleware, nanos::Nanos, state::StateStore};
 
 use super::params::TICKS_PER_NANO;
 
-#[derive(Debug)]
-pub(super) struct Gcra {
-    governor: RateLimiter<u64, Debt, Zero, NoOpMiddleware<Nanos>>,
-    interval: u64,
-    burst: u64,
-}
+/// It keeps no state, and whether the last token of a burst is there depends on no rate. So one serves all buckets.
+static GOVERNOR: LazyLock<RateLimiter<u64, Debt, Zero, NoOpMiddleware<Nanos>>> =
+    LazyLock::new(|| RateLimiter::new(governor::Quota::per_second(NonZeroU32::MIN), Debt, Zero));
 
-impl Gcra {
-    /// `None` for an interval of 0, at which nobody waits.
-    #[inline(always)]
-    pub(super) fn new(interval: u64, burst: u64) -> Option<Self> {
-        let quota = governor::Quota::with_period(Duration::from_nanos(interval))?;
-        let governor = RateLimiter::new(quota, Debt, Zero);
-        Some(Self { governor, interval, burst: burst.max(1) })
-    }
-
-    /// The nanoseconds until a bucket with this `debt` holds `need`.
-    #[inline(always)]
-    pub(super) fn wait(&self, debt: u64, need: u64) -> u64 {
-        // Governor counts tokens in 32 bits. So it is asked about the last token of `need` alone, and the
-        // rest of the burst is taken off the debt.
-        let spare = self.interval.saturating_mul(self.burst.saturating_sub(need));
-        match self.governor.check_key(&debt.saturating_sub(spare)) {
-            Ok(()) => 0,
-            Err(not_until) => not_until.earliest_possible().as_u64().div_ceil(TICKS_PER_NANO),
-        }
+/// The nanoseconds until a bucket with this `debt` holds `need`. `interval` is the ticks between two tokens.
+#[inline(always)]
+pub(super) fn wait(debt: u64, need: u64, interval: u64, burst: u64) -> u64 {
+    // Governor counts tokens in 32 bits. So it is asked about the last token of `need` alone, and the
+    // rest of the burst is taken off the debt.
+    let spare = interval.saturating_mul(burst.max(1).saturating_sub(need));
+    match GOVERNOR.check_key(&debt.saturating_sub(spare)) {
+        Ok(()) => 0,
+        Err(not_until) => not_until.earliest_possible().as_u64().div_ceil(TICKS_PER_NANO),
     }
 }
 

@@ -1,11 +1,13 @@
 //! Who a request is counted under.
 
+mod borrowed;
 mod keying;
 mod network;
 pub(crate) mod normal;
 mod text;
 mod value;
 
+pub(crate) use self::borrowed::KeyRef;
 pub use self::value::Key;
 pub(crate) use self::{
     keying::{Keying, NoClient, Part},

@@ -75,14 +75,17 @@ impl Hash for Text {
     #[inline(always)]
     fn hash<H: Hasher>(&self, state: &mut H) {
         match self.short() {
-            Some(bytes) => {
-                state.write_u8(2);
-                state.write(bytes);
-            }
+            Some(bytes) => hash_short(bytes, state),
             None => {
                 state.write_u8(3);
                 state.write(&self.digest());
             }
         }
     }
+}
+
+#[inline(always)]
+pub(super) fn hash_short(text: &[u8], state: &mut impl Hasher) {
+    state.write_u8(2);
+    state.write(text);
 }

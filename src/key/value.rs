@@ -42,25 +42,6 @@ impl Key {
     /// The one key that all requests share.
     pub const GLOBAL: Self = Self(Form::Global);
 
-    /// Makes it the key of this text, where it lies. A key is large, and a fresh one is slow to move.
-    #[inline(always)]
-    pub(crate) fn set_text(&mut self, text: &[u8]) {
-        self.0 = const { Form::Text(Text::Plain(Bytes::new_const())) };
-        if let Form::Text(Text::Plain(bytes)) = &mut self.0 {
-            bytes.extend_from_slice(text);
-        }
-    }
-
-    /// Makes it a copy of `other`, where it lies.
-    #[inline(always)]
-    pub(crate) fn copy_from(&mut self, other: &Self) {
-        match &other.0 {
-            Form::Text(Text::Plain(text)) => self.set_text(text),
-            &Form::Address(network) => self.0 = Form::Address(network),
-            _ => *self = other.clone(),
-        }
-    }
-
     /// One key from several parts. Its text is the parts with `|` between them, and a `\` before
     /// each `|` or `\` inside a part.
     pub fn join(parts: impl IntoIterator<Item = Key>) -> Self {

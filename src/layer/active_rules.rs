@@ -20,7 +20,6 @@ use crate::{
     limiter::{Check, Limit, Spec, Terms},
     response::headers::{Fields, Policies, RuleText},
     rule::{Awaited, Keyless, Rejection, RuleSet, Rules, Selection, Selector},
-    table::Id,
 };
 
 /// The checks of one request. Each one's label is the index of its rule.
@@ -31,6 +30,8 @@ pub(super) struct ActiveRule {
     /// `None` for a rule that clients are not told of.
     text: Option<RuleText>,
     has_reserve: bool,
+    /// The cost, if it is the same for every request and a check needs no other terms.
+    plain_cost: Option<u64>,
     /// The usual body of a refusal by this rule alone.
     pub problem: OnceLock<Bytes>,
 }
@@ -40,6 +41,8 @@ pub(super) struct ActiveRules {
     /// One for each of the set's selectors.
     pub rules: Vec<ActiveRule>,
     pub clock: Clock,
+    /// Whether any rule [reads the response](Selector::reads_response).
+    pub has_response_rules: bool,
     policies: Policies,
 }
 
@@ -63,16 +66,18 @@ impl ActiveRules {
         let mut rules = Vec::with_capacity(specs.len());
         for (spec, selector) in specs.iter().zip(&set.selectors) {
             let limit = Arc::new(limit(spec, selector.keying.clone())?);
-            let text =
-                (!spec.shadow && spec.kind() != Kind::Breaker).then(|| RuleText::new(&limit));
+            let text = (!spec.shadow && spec.kind() != Kind::Breaker)
+                .then(|| RuleText::new(&limit, set.families));
             rules.push(ActiveRule {
+                plain_cost: selector.fixed_cost.filter(|&cost| !limit.needs_terms(cost)),
                 limit,
                 text,
                 has_reserve: spec.reserve > 0.0,
                 problem: OnceLock::new(),
             });
         }
-        Ok(Self { set, rules, clock, policies: Policies::default() })
+        let has_response_rules = set.selectors.iter().any(Selector::reads_response);
+        Ok(Self { set, rules, clock, has_response_rules, policies: Policies::default() })
     }
 
     pub(super) fn limits(&self) -> impl Iterator<Item = &Arc<Limit>> {
@@ -88,7 +93,7 @@ impl ActiveRules {
     #[inline(always)]
     pub(super) fn collect<'a>(
         &'a self,
-        request: &RequestView<'_>,
+        request: &RequestView<'a>,
         mut pass: Pass<'_>,
         now: Now,
         checks: &mut Checks<'a>,
@@ -124,7 +129,7 @@ impl ActiveRules {
     fn add_checks<'a>(
         &'a self,
         index: u32,
-        request: &RequestView<'_>,
+        request: &RequestView<'a>,
         awaited: &Awaited,
         now: Now,
         checks: &mut Checks<'a>,
@@ -147,9 +152,8 @@ impl ActiveRules {
             checks.pop();
             return Err(keyless);
         }
-        match selector.fixed_cost {
-            Some(cost) => check.set_cost(cost, now),
-            None => self.set_terms(request, awaited, now, checks)?,
+        if self.rules[index as usize].plain_cost.is_none() {
+            self.set_terms(request, awaited, now, checks)?;
         }
         if let Some(keys) = selector.more_keys(request, awaited) {
             for key in keys {
@@ -169,8 +173,7 @@ impl ActiveRules {
         now: Now,
         checks: &mut Checks<'a>,
     ) -> Result<(), Keyless> {
-        let id = Id::of(&key);
-        self.push_check(index, checks).0.set_key(key, id);
+        self.push_check(index, checks).0.set_key(key);
         self.set_terms(request, awaited, now, checks)
     }
 
@@ -181,9 +184,14 @@ impl ActiveRules {
         index: u32,
         checks: &'c mut Checks<'a>,
     ) -> (&'c mut Check<'a>, &'c [Check<'a>]) {
-        let (limit, count) = (&self.rules[index as usize].limit, checks.len());
-        // `push` would build the check on the stack, and then copy it.
-        checks.extend(std::iter::once_with(|| Check::blank(Cow::Borrowed(limit), index)));
+        let (ActiveRule { limit, plain_cost, .. }, count) =
+            (&self.rules[index as usize], checks.len());
+        if count == checks.capacity() {
+            checks.reserve(1);
+        }
+        // A `push` that cannot grow the list cannot unwind either, and so builds the check in its place.
+        assert!(checks.len() < checks.capacity());
+        checks.push(Check::blank(Cow::Borrowed(limit), index, plain_cost.unwrap_or(0)));
         let (earlier, new) = checks.split_at_mut(count);
         (&mut new[0], earlier)
     }

@@ -34,36 +34,51 @@ pub(super) struct Admission {
     pub hold: Hold,
 }
 
-/// Commits the checks of a request that is about to run, and fills in its empty `admission`.
+/// What a request that has passed gets in its extensions, once its checks no longer borrow from it.
+#[derive(Default)]
+pub(super) struct ForHandler {
+    verdict: Option<Verdict>,
+    slot: Option<InFlightSlot>,
+}
+
+impl ForHandler {
+    #[inline(always)]
+    pub(super) fn add_to<B>(&mut self, request: &mut Request<B>) {
+        if let Some(ours) = &mut self.verdict {
+            // An outer layer may have left its own.
+            request.extensions_mut().get_or_insert_default::<Verdict>().0.append(&mut ours.0);
+        }
+        if let Some(slot) = self.slot.take() {
+            request.extensions_mut().insert(slot);
+        }
+    }
+}
+
+/// Commits the checks of a request that is about to run, and fills in its empty `admission` and `for_handler`.
 #[inline(always)]
 pub(super) fn admit<B>(
     layer: &LayerRules,
     rules: &Arc<ActiveRules>,
-    request: &mut Request<B>,
+    request: &Request<B>,
     checks: &mut [Check<'_>],
     now: Now,
-    admission: &mut Admission,
+    (admission, for_handler): (&mut Admission, &mut ForHandler),
 ) {
     let shared = &layer.shared;
     if shared.expose_verdict {
-        // An outer layer may have left its own.
-        request
-            .extensions_mut()
-            .get_or_insert_default::<Verdict>()
-            .0
-            .extend(verdict::verdict(checks).0);
+        for_handler.verdict = Some(verdict::verdict(checks));
     }
     let mut awaits_response = !checks.is_empty() && shared.has_routes.load(Relaxed);
     for check in checks.iter_mut() {
-        check.reservation.commit(now);
-        let selector = rules.selector(check);
-        awaits_response |= check.reservation.awaits_end()
-            || selector.count.is_some()
-            || selector.reset_on.is_some();
+        check.commit(now);
+        awaits_response |= check.awaits_end();
+    }
+    if rules.has_response_rules {
+        awaits_response |= checks.iter().any(|check| rules.selector(check).reads_response());
     }
     if awaits_response {
-        let upgrade = InFlightSlot::offer(request, checks);
-        admission.hold = Hold::new(checks, rules, shared, upgrade, now);
+        for_handler.slot = InFlightSlot::take(request, checks);
+        admission.hold = Hold::new(checks, rules, shared, for_handler.slot.clone(), now);
     } else {
         rules.write_fields(checks, now, &mut admission.fields);
     }

@@ -11,7 +11,7 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
-    admission::{Admission, Deciding, admit},
+    admission::{Admission, Deciding, ForHandler, admit},
     body::ResponseBody,
     drain::drain,
     waiting::Waiting,
@@ -97,15 +97,11 @@ where
                         let Waiting {
                             pending, extra: Deciding { layer, rules, .. }, service, ..
                         } = &mut **waiting;
-                        let mut admission = Admission::default();
-                        admit(
-                            layer,
-                            rules,
-                            &mut request,
-                            &mut pending.checks,
-                            pending.now,
-                            &mut admission,
-                        );
+                        let (mut admission, mut for_handler) =
+                            (Admission::default(), ForHandler::default());
+                        let filled = (&mut admission, &mut for_handler);
+                        admit(layer, rules, &request, &mut pending.checks, pending.now, filled);
+                        for_handler.add_to(&mut request);
                         State::Running { future: service.call(request), admission }
                     };
                     state.set(next);

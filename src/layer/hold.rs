@@ -105,7 +105,7 @@ impl Hold {
     /// The service or the body gave an error.
     pub(super) fn failed(&mut self) {
         for check in self.0.take().iter_mut().flat_map(|held| &mut held.checks) {
-            check.reservation.settle(check.reservation.cost(), End::Failed);
+            check.settle(check.cost(), End::Failed);
         }
     }
 }
@@ -133,18 +133,18 @@ impl Held {
                  `tower_quota::InFlightSlot` in the handler, and move it into `on_upgrade`"
             );
         }
-        self.upgrade.is_some() || self.checks.iter().any(|check| check.reservation.is_held())
+        self.upgrade.is_some() || self.checks.iter().any(|check| check.is_held())
     }
 
     fn settle(&mut self, ending: Ending, slots_too: bool) {
         let end = if ending.failed() { End::Failed } else { End::Succeeded };
         for check in &mut self.checks {
-            if !check.reservation.is_held() || (check.reservation.is_slot() && !slots_too) {
+            if !check.is_held() || (check.is_slot() && !slots_too) {
                 continue;
             }
-            let (selector, cost) = (self.rules.selector(check), check.reservation.cost());
+            let (selector, cost) = (self.rules.selector(check), check.cost());
             let is_counted = selector.count.as_ref().is_none_or(|count| count.lists(ending));
-            check.reservation.settle(if is_counted { cost } else { 0 }, end);
+            check.settle(if is_counted { cost } else { 0 }, end);
             if !is_counted {
                 check.note_refund(cost);
             }

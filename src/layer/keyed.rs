@@ -17,7 +17,7 @@ use crate::{
     clock::Now,
     decision::Refusal,
     key::Key,
-    limiter::{Check, End, Limiter, PendingDecision, Phase, Reservation, evaluate},
+    limiter::{Check, End, Limiter, PendingDecision, Phase, evaluate},
 };
 
 /// Marks a [`RateLimitLayer`] for requests of type `R` that need not be HTTP.
@@ -130,22 +130,21 @@ impl<S: Service<R> + Clone, R> Service<R> for RateLimit<S, Keyed<R>> {
         } else if let Err(refusal) = limiter.conclude(&checks, now) {
             State::Refused { refusal: Some(refusal) }
         } else {
-            let reservation = commit(&mut checks[0], now);
-            State::Running { future: self.inner.call(request), reservation }
+            let check = commit(&mut checks[0], now);
+            State::Running { future: self.inner.call(request), check }
         };
         KeyedFuture { state }
     }
 }
 
-/// Returns the reservation if the response has to settle it.
+/// Returns the check if the response has to settle it.
 #[inline]
-fn commit(check: &mut Check<'_>, now: Now) -> Option<Box<Reservation<'static>>> {
-    let reservation = &mut check.reservation;
-    reservation.commit(now);
-    if !reservation.awaits_end() {
-        reservation.settle(reservation.cost(), End::Succeeded);
+fn commit(check: &mut Check<'_>, now: Now) -> Option<Box<Check<'static>>> {
+    check.commit(now);
+    if !check.awaits_end() {
+        check.settle(check.cost(), End::Succeeded);
     }
-    reservation.is_held().then(|| Box::new(reservation.detach()))
+    check.is_held().then(|| Box::new(check.detach()))
 }
 
 pin_project! {
@@ -162,7 +161,7 @@ pin_project! {
 pin_project! {
     #[project = StateProjection]
     enum State<F, W> {
-        Running { #[pin] future: F, reservation: Option<Box<Reservation<'static>>> },
+        Running { #[pin] future: F, check: Option<Box<Check<'static>>> },
         Refused { refusal: Option<Refusal> },
         Waiting { waiting: Box<W> },
     }
@@ -176,16 +175,16 @@ impl<S: Service<R>, R> Future for KeyedFuture<S, R> {
         let mut state = self.project().state;
         loop {
             match state.as_mut().project() {
-                StateProjection::Running { future, reservation } => {
-                    // If the service panics, unwinding drops the reservation, which then counts a failure.
-                    let held = reservation.take();
+                StateProjection::Running { future, check } => {
+                    // If the service panics, unwinding drops the check, which then counts a failure.
+                    let held = check.take();
                     let Poll::Ready(result) = future.poll(cx) else {
-                        *reservation = held;
+                        *check = held;
                         return Poll::Pending;
                     };
-                    if let Some(mut reservation) = held {
-                        reservation.settle(
-                            reservation.cost(),
+                    if let Some(mut check) = held {
+                        check.settle(
+                            check.cost(),
                             if result.is_ok() { End::Succeeded } else { End::Failed },
                         );
                     }
@@ -204,9 +203,9 @@ impl<S: Service<R>, R> Future for KeyedFuture<S, R> {
                         settings.limiter.conclude(checks, *now).map_err(KeyedError::Refused)?;
                     }
                     let request = ready!(waiting.poll_ready(cx)).map_err(KeyedError::Inner)?;
-                    let reservation = commit(&mut waiting.pending.checks[0], waiting.pending.now);
+                    let check = commit(&mut waiting.pending.checks[0], waiting.pending.now);
                     let future = waiting.service.call(request);
-                    state.set(State::Running { future, reservation });
+                    state.set(State::Running { future, check });
                 }
             }
         }

@@ -10,7 +10,7 @@ use tower_service::Service;
 
 use super::{
     active_rules::{Checks, Pass},
-    admission::{Admission, Deciding, Stage, admit},
+    admission::{Admission, Deciding, ForHandler, Stage, admit},
     body::ResponseBody,
     future::ResponseFuture,
     refuse,
@@ -69,43 +69,44 @@ where
         let now = rules.clock.read();
         layer.shared.do_upkeep(now);
 
-        let (mut checks, mut extractors) = (Checks::new(), Vec::new());
-        let collected = rules.collect(
-            &rules.set.view(&request),
-            Pass::First(&mut extractors),
-            now,
-            &mut checks,
-        );
-        if let Err(rejection) = collected {
-            let response = refuse::rejection(layer, &rules.set.view(&request), *rejection);
-            return ResponseFuture::refused(response, request);
-        }
-
-        let phase = if extractors.is_empty() { Phase::Complete } else { Phase::BeforeLookups };
-        let wait = evaluate(&mut checks, phase, now);
-        if wait.is_some() || (phase == Phase::BeforeLookups && !checks.iter().any(Check::refuses)) {
-            let pending = PendingDecision::new(&mut checks, wait, phase, now);
-            let deciding = Deciding {
-                layer: layer.clone(),
-                rules: Arc::clone(&rules),
-                stage: Stage::Checking(extractors),
+        let (mut admission, mut for_handler) = (Admission::default(), ForHandler::default());
+        // The checks borrow their keys from the request, which can move on only once they are gone.
+        let response = 'refused: {
+            let (pending, extractors) = 'waits: {
+                {
+                    let view = rules.set.view(&request);
+                    let (mut checks, mut extractors) = (Checks::new(), Vec::new());
+                    let pass = Pass::First(&mut extractors);
+                    if let Err(rejection) = rules.collect(&view, pass, now, &mut checks) {
+                        break 'refused refuse::rejection(layer, &view, *rejection);
+                    }
+                    let checks = &mut checks[..];
+                    let phase =
+                        if extractors.is_empty() { Phase::Complete } else { Phase::BeforeLookups };
+                    let wait = evaluate(checks, phase, now);
+                    if wait.is_some()
+                        || (phase == Phase::BeforeLookups && !checks.iter().any(Check::refuses))
+                    {
+                        break 'waits (PendingDecision::new(checks, wait, phase, now), extractors);
+                    }
+                    if let Some(denial) = verdict::conclude(checks, now) {
+                        break 'refused refuse::refusal(layer, &rules, &view, checks, denial, now);
+                    }
+                    admit(layer, &rules, &request, checks, now, (&mut admission, &mut for_handler));
+                }
+                for_handler.add_to(&mut request);
+                return ResponseFuture::running(self.inner.call(request), admission);
             };
+            let (layer, rules) = (layer.clone(), Arc::clone(&rules));
+            let deciding = Deciding { layer, rules, stage: Stage::Checking(extractors) };
             return ResponseFuture::waiting(Waiting::new(
                 pending,
                 &mut self.inner,
                 request,
                 deciding,
             ));
-        }
-
-        if let Some(denial) = verdict::conclude(&checks, now) {
-            let response =
-                refuse::refusal(layer, &rules, &rules.set.view(&request), &checks, denial, now);
-            return ResponseFuture::refused(response, request);
-        }
-        let mut admission = Admission::default();
-        admit(layer, &rules, &mut request, &mut checks, now, &mut admission);
-        ResponseFuture::running(self.inner.call(request), admission)
+        };
+        ResponseFuture::refused(response, request)
     }
 }
 

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use http::{Method, Request, StatusCode, header::UPGRADE};
 
-use crate::limiter::{Check, Reservation};
+use crate::limiter::Check;
 
 /// The `in_flight` slots of a request that asks for an upgrade. They are held until the last clone is dropped.
 ///
@@ -29,33 +29,27 @@ pub struct InFlightSlot(Arc<Slots>);
 
 #[derive(Default)]
 struct Slots {
-    reservations: Vec<Reservation<'static>>,
+    checks: Vec<Check<'static>>,
     /// The slots of a layer outside this one, which have to last as long.
     _outer: Option<InFlightSlot>,
     is_connect: bool,
 }
 
 impl InFlightSlot {
-    /// Moves the slots of `checks` into the request's extensions, if it asks for an upgrade.
-    pub(super) fn offer<B>(request: &mut Request<B>, checks: &mut [Check<'_>]) -> Option<Self> {
-        let is_slot =
-            |check: &Check<'_>| check.reservation.is_slot() && check.reservation.is_held();
+    /// Takes the slots of `checks` for the request's extensions, if it asks for an upgrade.
+    pub(super) fn take<B>(request: &Request<B>, checks: &mut [Check<'_>]) -> Option<Self> {
+        let is_slot = |check: &Check<'_>| check.is_slot() && check.is_held();
         let upgrades =
             || request.method() == Method::CONNECT || request.headers().contains_key(UPGRADE);
         if !checks.iter().any(is_slot) || !upgrades() {
             return None;
         }
-        let slots = checks
-            .iter_mut()
-            .filter(|check| is_slot(check))
-            .map(|check| check.reservation.detach());
-        let slot = Self(Arc::new(Slots {
-            reservations: slots.collect(),
-            _outer: request.extensions_mut().remove(),
+        let slots = checks.iter_mut().filter(|check| is_slot(check)).map(Check::detach_charge);
+        Some(Self(Arc::new(Slots {
+            checks: slots.collect(),
+            _outer: request.extensions().get().cloned(),
             is_connect: request.method() == Method::CONNECT,
-        }));
-        request.extensions_mut().insert(slot.clone());
-        Some(slot)
+        })))
     }
 
     /// Whether the connection was upgraded and nobody but the layer holds its slots.
@@ -68,7 +62,7 @@ impl InFlightSlot {
 
 impl fmt::Debug for InFlightSlot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("InFlightSlot").field("slots", &self.0.reservations.len()).finish()
+        f.debug_struct("InFlightSlot").field("slots", &self.0.checks.len()).finish()
     }
 }
 

@@ -38,7 +38,7 @@ pub(crate) async fn peek(mut check: Check<'_>) -> Peeked {
         let now = check.limit().clock.read();
         // The question is whether a request would pass now, or within the rule's `max_wait`.
         let max_wait = check.deadline.saturating_sub(now.monotonic);
-        let result = run(&check, Action::Peek, check.reservation.cost, now).await;
+        let result = run(&check, Action::Peek, check.cost, now).await;
         answered = result.map(drop);
         let mut result = result.unwrap_or_else(|_| check.peek_cached(check.need, now));
         result.allowed |= !result.blocked && check.books_turns() && result.wait <= max_wait;
@@ -54,13 +54,13 @@ pub(super) async fn run(
     cost: u64,
     now: Now,
 ) -> Result<OpResult, StoreError> {
-    let (limit, id) = (check.limit(), check.reservation.id);
+    let (limit, id) = (check.limit(), check.id);
     let operation = &match action {
         Action::Peek => check.operation(action, now),
-        _ => Operation::new(check.reservation.params, action, cost),
+        _ => Operation::new(*check.params(), action, cost),
     };
     let result = match check.remote() {
-        Some(remote) => Ask { remote, key: &check.key, id, operation, now }.run().await,
+        Some(remote) => Ask { remote, key: &check.key.get(), id, operation, now }.run().await,
         None => Ok(limit.table.apply(id, operation, now)),
     };
     if matches!(action, Action::Block(..)) && check.remote().is_none() {
@@ -75,7 +75,7 @@ pub(super) async fn run(
 impl Check<'_> {
     /// Charges the key for work that is already done, even if that leaves a debt.
     pub(super) fn charge_late(&self, cost: u64) {
-        if !self.unlimited && !matches!(self.reservation.params.kind, Kind::Slots | Kind::Breaker) {
+        if !self.unlimited && !matches!(self.kind(), Kind::Slots | Kind::Breaker) {
             self.amend(Action::Backdate(Past::default()), cost);
         }
     }
@@ -83,15 +83,15 @@ impl Check<'_> {
     /// Gives the key its whole quota again, without waiting for the store.
     pub(crate) fn reset_key(&mut self) {
         self.amend(Action::Reset(Issued::now()), 0);
-        self.limit().queues.nudge(self.reservation.id);
+        self.limit().queues.nudge(self.id);
         self.note_refund(u64::MAX);
     }
 
     fn amend(&self, action: Action, cost: u64) {
-        let (id, now) = (self.reservation.id, self.limit().clock.read());
-        let operation = &Operation::new(self.reservation.params, action, cost);
+        let (id, now) = (self.id, self.limit().clock.read());
+        let operation = &Operation::new(*self.params(), action, cost);
         match self.remote() {
-            Some(remote) => Ask { remote, key: &self.key, id, operation, now }.send(),
+            Some(remote) => Ask { remote, key: &self.key.get(), id, operation, now }.send(),
             None => _ = self.limit().table.apply(id, operation, now),
         }
     }
@@ -99,9 +99,9 @@ impl Check<'_> {
     /// Notes the text of a key that has just been blocked in memory, so that it can be listed.
     #[cold]
     pub(super) fn list_as_blocked(&self, now: Now) {
-        let (limit, reservation) = (self.limit(), &self.reservation);
-        limit.table.edit(reservation.id, &reservation.params, now, |entry, _| {
-            entry.list_as_blocked(&self.key, limit.reporter.reveal_key)
+        let limit = self.limit();
+        limit.table.edit(self.id, self.params(), now, |entry, _| {
+            entry.list_as_blocked(&self.key.get(), limit.reporter.reveal_key)
         });
     }
 }

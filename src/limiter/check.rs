@@ -5,17 +5,18 @@ use std::{borrow::Cow, sync::Arc};
 use smallvec::SmallVec;
 
 use super::{
-    limit::{Limit, Rank, Tier},
-    reservation::{Paid, Reservation},
+    adaptive::Start,
+    limit::{Limit, Rank, Tier, Traits},
+    reservation::Paid,
     wait_queue::QueueId,
 };
 use crate::{
-    algorithm::{Action, Anchor, Kind, OpResult, Operation},
+    algorithm::{Action, Anchor, Kind, OpResult, Operation, Params, Ticket},
     clock::{MILLISECOND, Now},
     decision::Reason,
-    key::Key,
+    key::{Key, KeyRef},
     quota::Quota,
-    remote::{Ask, Decided, Remote, RemoteCheck},
+    remote::{Ask, Decided, Payment, Remote, RemoteCheck},
     table::Id,
 };
 
@@ -68,26 +69,41 @@ impl Balance {
     }
 }
 
+/// What few checks need. It is made when the first of them does.
+#[derive(Debug, Default)]
+pub(super) struct Extra {
+    /// In place of its tier's, after an anchor, an adaptive limit or a quota given at run time.
+    params: Option<Params>,
+    /// The tier of a quota that was given at run time.
+    tier: Option<Box<Tier>>,
+    pub remote: RemoteCheck,
+    pub payment: Option<Payment>,
+}
+
+/// It guards its charge: dropping it gives that back, unless it was [committed](Self::commit).
 #[derive(Debug)]
 pub(crate) struct Check<'a> {
-    pub reservation: Reservation<'a>,
-    pub(super) key: Key,
-    /// The caller's own number for the limit.
-    pub label: u32,
-    pub(super) status: Status,
-    /// These two are its limit's, which every pass over the checks asks for.
-    pub(super) rank: Rank,
-    pub(super) is_shared: bool,
-    pub(super) balance: Balance,
+    /// The limit and the key are borrowed until the check has to outlive the call, so that the usual request
+    /// copies no text and touches no count of references.
+    pub(super) limit: Cow<'a, Arc<Limit>>,
+    pub(super) key: KeyRef<'a>,
+    pub(super) extra: Option<Box<Extra>>,
+    pub(super) id: Id,
+    pub(super) cost: u64,
     /// What must be there for it to pass: the cost, and any reserve on top.
     pub(super) need: u64,
     /// The monotonic time until which it would wait; 0 if it would not.
     pub(super) deadline: u64,
-    /// Made when a shared limit is first asked.
-    pub(super) remote: Option<Box<RemoteCheck>>,
+    pub(super) ticket: Ticket,
+    pub(super) balance: Balance,
+    /// When the request began to run. `None` until the check is committed.
+    pub(super) start: Option<Start>,
+    /// The caller's own number for the limit.
+    pub label: u32,
     tier: u32,
-    /// The tier of a quota that was given at run time, in place of the limit's.
-    given_tier: Option<Box<Tier>>,
+    pub(super) status: Status,
+    pub(super) paid: Paid,
+    pub(super) traits: Traits,
     pub(super) priority: bool,
     /// Whether its quota is unlimited, so that only a block can refuse it.
     pub(super) unlimited: bool,
@@ -104,39 +120,34 @@ pub(crate) struct Check<'a> {
 }
 
 impl<'a> Check<'a> {
-    /// `id` is that of `key`.
     #[inline(always)]
-    pub(crate) fn new(
-        limit: Cow<'a, Arc<Limit>>,
-        label: u32,
-        key: Key,
-        id: Id,
-        terms: Terms<'_>,
-        now: Now,
-    ) -> Self {
-        let mut check = Self::blank(limit, label);
-        check.set_key(key, id);
+    pub(crate) fn new(limit: Arc<Limit>, key: Key, terms: Terms<'_>, now: Now) -> Self {
+        let mut check = Self::blank(Cow::Owned(limit), 0, terms.cost);
+        check.set_key(key);
         check.set_terms(terms, now);
         check
     }
 
-    /// A check that has yet to be given its key and its [terms](Self::set_terms). A check is large,
-    /// so the layer puts it in its place first and fills it in there.
+    /// A check that has yet to be given its key, and its [terms](Self::set_terms) unless its limit
+    /// [needs none](Limit::needs_terms). The layer puts it in its place first, and fills it in there.
     #[inline(always)]
-    pub(crate) fn blank(limit: Cow<'a, Arc<Limit>>, label: u32) -> Self {
+    pub(crate) fn blank(limit: Cow<'a, Arc<Limit>>, label: u32, cost: u64) -> Self {
         Self {
-            rank: limit.rank,
-            is_shared: limit.remote.is_some(),
-            reservation: Reservation::new(limit),
-            key: Key::GLOBAL,
-            label,
-            status: Status::Open,
-            balance: Balance::default(),
-            need: 0,
+            traits: limit.traits,
+            limit,
+            key: KeyRef::EMPTY,
+            extra: None,
+            id: Id::default(),
+            cost,
+            need: cost,
             deadline: 0,
-            remote: None,
+            ticket: Ticket::default(),
+            balance: Balance::default(),
+            start: None,
+            label,
             tier: 0,
-            given_tier: None,
+            status: Status::Open,
+            paid: Paid::Nothing,
             priority: false,
             unlimited: false,
             lowered: false,
@@ -151,10 +162,10 @@ impl<'a> Check<'a> {
     #[inline(always)]
     pub(crate) fn read_key<E>(
         &mut self,
-        read: impl FnOnce(&mut Key) -> Result<(), E>,
+        read: impl FnOnce(&mut KeyRef<'a>) -> Result<(), E>,
     ) -> Result<(), E> {
         read(&mut self.key)?;
-        self.reservation.id = Id::of(&self.key);
+        self.id = Id::of(&self.key);
         Ok(())
     }
 
@@ -162,39 +173,33 @@ impl<'a> Check<'a> {
     #[inline(always)]
     pub(crate) fn share_key(&mut self, other: &Self) {
         self.key.copy_from(&other.key);
-        self.reservation.id = other.reservation.id;
+        self.id = other.id;
     }
 
     #[inline(always)]
-    pub(crate) fn set_key(&mut self, key: Key, id: Id) {
-        (self.key, self.reservation.id) = (key, id);
-    }
-
-    /// The same as [`set_terms`](Self::set_terms), for a request that brings nothing but its cost.
-    #[inline(always)]
-    pub(crate) fn set_cost(&mut self, cost: u64, now: Now) {
-        if self.limit().is_uniform && self.reservation.params.can_hold(cost) {
-            (self.reservation.cost, self.need) = (cost, cost);
-        } else {
-            self.set_terms(Terms { cost, ..Terms::default() }, now);
-        }
+    pub(crate) fn set_key(&mut self, key: Key) {
+        self.id = Id::of(&key);
+        self.key.set(key);
     }
 
     /// Works out the quota and the cost, once the key is known.
     pub(crate) fn set_terms(&mut self, terms: Terms<'_>, now: Now) {
-        let Reservation { limit, params, cost, .. } = &mut self.reservation;
-        (self.tier, self.given_tier) = limit.tier_for(&self.key, terms.plan, terms.quota);
-        let tier = self.given_tier.as_deref().unwrap_or(&limit.tiers()[self.tier as usize]);
-        let (reserve, max_wait) = (tier.reserve, terms.max_wait.unwrap_or(tier.max_wait));
-        *params = tier.params;
-        *cost = if matches!(params.kind, Kind::Slots | Kind::Breaker) { 1 } else { terms.cost };
-        (self.need, self.priority, self.unlimited) = (*cost, terms.priority, tier.unlimited);
-        if max_wait | reserve != 0 || self.unlimited || terms.anchor.is_some() || limit.adaptive {
+        let given;
+        (self.tier, given) = self.limit.tier_for(&self.key, terms.plan, terms.quota);
+        if let Some(tier) = given {
+            let extra = self.extra.get_or_insert_default();
+            (extra.params, extra.tier) = (Some(tier.params), Some(tier));
+        }
+        let &Tier { reserve, max_wait, unlimited, .. } = self.tier();
+        let max_wait = terms.max_wait.unwrap_or(max_wait);
+        self.cost = if matches!(self.kind(), Kind::Slots | Kind::Breaker) { 1 } else { terms.cost };
+        (self.need, self.priority, self.unlimited) = (self.cost, terms.priority, unlimited);
+        if max_wait | reserve != 0 || unlimited || terms.anchor.is_some() || self.limit.adaptive {
             self.adjust(terms.anchor, reserve, max_wait, now);
-        } else if !params.can_hold(*cost) {
+        } else if !self.params().can_hold(self.cost) {
             self.status = Status::Refused(Reason::Impossible);
         }
-        if !self.limit().earlier_tables.is_empty() {
+        if !self.limit.earlier_tables.is_empty() {
             self.take_over_key(now);
         }
     }
@@ -202,80 +207,109 @@ impl<'a> Check<'a> {
     /// Brings in what a long quota's key has used under the algorithms that its rule had before.
     #[cold]
     fn take_over_key(&self, now: Now) {
-        let (limit, Reservation { id, params, .. }) = (self.limit(), &self.reservation);
+        let (limit, params) = (self.limit(), self.params());
         for earlier in
             limit.earlier_tables.iter().filter(|table| params.is_long() && !table.is_empty())
         {
-            limit.table.take_over(earlier, *id, params, now);
+            limit.table.take_over(earlier, self.id, params, now);
         }
     }
 
     /// Applies the terms that most requests do not have.
     #[inline(never)]
     fn adjust(&mut self, anchor: Option<Anchor>, reserve: u64, mut max_wait: u64, now: Now) {
-        let Reservation { limit, params, cost, .. } = &mut self.reservation;
         if self.unlimited {
-            // A block is kept with the state of the limit's own quota.
-            (*params, *cost, self.need) = (limit.tiers()[0].params, 0, 0);
+            (self.cost, self.need) = (0, 0);
+            self.extra.iter_mut().for_each(|extra| extra.params = None);
         }
         if let Some(anchor) = anchor {
-            *params = params.anchored(anchor);
+            self.set_params(self.params().anchored(anchor));
         }
         if self.unlimited {
             return;
         }
-        match params.kind {
+        match self.kind() {
             _ if self.priority || reserve == 0 => {}
             // What a leaky bucket keeps back is the end of its queue.
-            Kind::Leaky => max_wait = (max_wait as f64 * (1.0 - limit.reserve)) as u64,
-            _ => self.need = cost.saturating_add(reserve),
+            Kind::Leaky => max_wait = (max_wait as f64 * (1.0 - self.limit.reserve)) as u64,
+            _ => self.need = self.cost.saturating_add(reserve),
         }
-        if max_wait > 0 && params.kind != Kind::Breaker {
+        if max_wait > 0 && self.kind() != Kind::Breaker {
             self.deadline = now.monotonic.saturating_add(max_wait);
         }
-        let share = if limit.adaptive { limit.state.adaptive.share() } else { 1.0 };
-        if !params.can_hold(self.need) {
+        let share = if self.limit.adaptive { self.limit.state.adaptive.share() } else { 1.0 };
+        if !self.params().can_hold(self.need) {
             self.status = Status::Refused(Reason::Impossible);
         } else if share < 1.0 {
             let part = |whole: u64| (whole as f64 * share).round() as u64;
-            self.need = *cost + part(self.need - *cost);
-            *params = params.scaled(share, part(params.burst).max(self.need).max(1));
+            self.need = self.cost + part(self.need - self.cost);
+            let params = self.params();
+            self.set_params(params.scaled(share, part(params.burst).max(self.need).max(1)));
             self.lowered = true;
         }
     }
 
-    /// Moves the check into one that owns its limit.
+    fn set_params(&mut self, params: Params) {
+        self.extra.get_or_insert_default().params = Some(params);
+    }
+
+    /// Moves the check, with its charge, into one that owns its limit and its key.
     #[inline]
     pub(crate) fn detach(&mut self) -> Check<'static> {
-        Check {
-            reservation: self.reservation.detach(),
-            key: std::mem::replace(&mut self.key, Key::GLOBAL),
-            given_tier: self.given_tier.take(),
-            remote: self.remote.take(),
-            ..*self
-        }
+        let key = KeyRef::Owned(std::mem::replace(&mut self.key, KeyRef::EMPTY).into_key());
+        let (limit, paid) = (Cow::Owned(Arc::clone(&self.limit)), std::mem::take(&mut self.paid));
+        Check { limit, key, paid, extra: self.extra.take(), ..*self }
+    }
+
+    /// The same, but this check keeps all except the charge.
+    pub(crate) fn detach_charge(&mut self) -> Check<'static> {
+        let detached = self.detach();
+        self.key.set(detached.key.get().into_owned());
+        self.extra = detached.extra.as_ref().map(|extra| {
+            Box::new(Extra { params: extra.params, tier: extra.tier.clone(), ..Extra::default() })
+        });
+        detached
     }
 
     #[inline(always)]
     pub(crate) fn limit(&self) -> &Limit {
-        &self.reservation.limit
+        &self.limit
+    }
+
+    #[inline(always)]
+    pub(super) fn kind(&self) -> Kind {
+        self.traits.kind
+    }
+
+    #[inline(always)]
+    fn given_tier(&self) -> Option<&Tier> {
+        self.extra.as_ref()?.tier.as_deref()
     }
 
     #[inline(always)]
     pub(crate) fn tier(&self) -> &Tier {
-        self.given_tier.as_deref().unwrap_or_else(|| &self.limit().tiers()[self.tier as usize])
+        self.given_tier().unwrap_or_else(|| &self.limit().tiers()[self.tier as usize])
+    }
+
+    /// The quota that it is counted under. An unlimited key's block is kept under the limit's own.
+    #[inline(always)]
+    pub(super) fn params(&self) -> &Params {
+        match self.extra.as_deref() {
+            Some(Extra { params: Some(params), .. }) => params,
+            _ => &self.limit().tiers()[if self.unlimited { 0 } else { self.tier as usize }].params,
+        }
     }
 
     /// The index of its tier among the limit's. `None` for a quota that was given at run time.
     #[inline(always)]
     pub(crate) fn tier_index(&self) -> Option<usize> {
-        self.given_tier.is_none().then_some(self.tier as usize)
+        self.given_tier().is_none().then_some(self.tier as usize)
     }
 
     /// Whether it stands in the way of the request.
     #[inline(always)]
     pub(crate) fn refuses(&self) -> bool {
-        matches!(self.status, Status::Refused(_)) && self.rank != Rank::Shadow
+        matches!(self.status, Status::Refused(_)) && self.traits.rank != Rank::Shadow
     }
 
     /// Whether the request cannot pass just now, because of this check.
@@ -287,7 +321,7 @@ impl<'a> Check<'a> {
     /// What is left for a request like this one, so without a reserve that it may not touch.
     #[inline(always)]
     pub(crate) fn remaining(&self) -> u64 {
-        self.balance.remaining.saturating_sub(self.need - self.reservation.cost)
+        self.balance.remaining.saturating_sub(self.need - self.cost)
     }
 
     /// The nanoseconds until there is more quota.
@@ -304,25 +338,25 @@ impl<'a> Check<'a> {
     /// Whether the client is told of it. It is not if the quota is unlimited and the key is not blocked.
     #[inline(always)]
     pub(crate) fn is_visible(&self) -> bool {
-        self.rank != Rank::Shadow && (!self.unlimited || self.refuses())
+        self.traits.rank != Rank::Shadow && (!self.unlimited || self.refuses())
     }
 
     /// Whether it books a turn ahead. A window or a slot has none to book, and a lease or a shard has only
     /// a part of the rate.
     pub(super) fn books_turns(&self) -> bool {
         let is_spread = self.limit().remote.as_ref().is_some_and(|remote| remote.is_spread());
-        matches!(self.reservation.params.kind, Kind::Token | Kind::Leaky | Kind::Log) && !is_spread
+        matches!(self.kind(), Kind::Token | Kind::Leaky | Kind::Log) && !is_spread
     }
 
     pub(super) fn queue_id(&self) -> QueueId {
         // A leaky bucket's reserve is the end of its one queue.
-        (self.reservation.id, self.priority && self.reservation.params.kind != Kind::Leaky)
+        (self.id, self.priority && self.kind() != Kind::Leaky)
     }
 
     /// The operation that charges the request, or that does another `action` on the same terms.
     #[inline(always)]
     pub(super) fn operation(&self, action: Action, now: Now) -> Operation {
-        let Reservation { params, cost, .. } = self.reservation;
+        let (params, cost) = (*self.params(), self.cost);
         let (action, max_wait) = match self.deadline {
             // An unlimited quota is only checked for a block.
             _ if self.unlimited => (Action::Peek, u64::MAX),
@@ -348,7 +382,7 @@ impl<'a> Check<'a> {
     pub(super) fn decide(&mut self, result: &OpResult, paid: Paid) {
         (self.balance, self.warmth) = (Balance::of(result), result.warmth);
         if result.allowed && !self.unlimited {
-            self.reservation.ticket = result.ticket;
+            self.ticket = result.ticket;
         }
         self.set_status(result.allowed, result.blocked, paid);
     }
@@ -357,14 +391,15 @@ impl<'a> Check<'a> {
     #[inline(always)]
     pub(super) fn set_status(&mut self, allowed: bool, blocked: bool, paid: Paid) {
         if allowed {
-            let waits = self.balance.wait > 0 && !self.unlimited && self.rank != Rank::Shadow;
+            let waits =
+                self.balance.wait > 0 && !self.unlimited && self.traits.rank != Rank::Shadow;
             self.status = if waits { Status::Booked } else { Status::Passed };
             if !self.unlimited {
-                self.reservation.paid = paid;
+                self.paid = paid;
             }
             return;
         }
-        self.status = Status::Refused(match self.reservation.params.kind {
+        self.status = Status::Refused(match self.kind() {
             _ if blocked => Reason::Blocked,
             _ if self.lowered => Reason::Shed,
             Kind::Slots => Reason::InFlight,
@@ -386,10 +421,11 @@ impl<'a> Check<'a> {
         now: Now,
         step: impl FnOnce(&mut RemoteCheck, &Ask<'_>) -> R,
     ) -> Option<R> {
-        let (operation, Reservation { limit, id, .. }) =
-            (&self.operation(action, now), &self.reservation);
-        let ask = Ask { remote: limit.remote.as_ref()?, key: &self.key, id: *id, operation, now };
-        let state = self.remote.get_or_insert_default();
+        let (operation, limit) = (&self.operation(action, now), &self.limit);
+        let remote = limit.remote.as_ref()?;
+        self.key.own();
+        let ask = Ask { remote, key: &self.key.get(), id: self.id, operation, now };
+        let state = &mut self.extra.get_or_insert_default().remote;
         let output = step(state, &ask);
         if let Some(cause) = state.fell_back.take() {
             limit.reporter.fell_back(cause, now.monotonic);
@@ -400,7 +436,10 @@ impl<'a> Check<'a> {
     /// Takes in how a shared limit decided.
     pub(super) fn decide_remote(&mut self, Decided { result, reason, payment }: Decided) {
         match payment {
-            Some(payment) => self.decide(&result, Paid::Remote(payment)),
+            Some(payment) => {
+                self.extra.get_or_insert_default().payment = Some(payment);
+                self.decide(&result, Paid::Remote);
+            }
             None if self.unlimited => self.decide(&result, Paid::Nothing),
             None => self.observe(&result),
         }
@@ -409,10 +448,9 @@ impl<'a> Check<'a> {
 
     /// Where the key stands if it has this `need`. Under a shared rule that is what the node last saw.
     pub(super) fn peek_cached(&self, need: u64, now: Now) -> OpResult {
-        let (id, operation) =
-            (self.reservation.id, &Operation { need, ..self.operation(Action::Peek, now) });
+        let (id, operation) = (self.id, &Operation { need, ..self.operation(Action::Peek, now) });
         match self.remote() {
-            Some(remote) => Ask { remote, key: &self.key, id, operation, now }.peek_cached(),
+            Some(remote) => Ask { remote, key: &self.key.get(), id, operation, now }.peek_cached(),
             None => self.limit().table.apply(id, operation, now),
         }
     }
@@ -451,22 +489,28 @@ impl<'a> Check<'a> {
     /// Counts `cost` as left again, after it was given back.
     pub(crate) fn note_refund(&mut self, cost: u64) {
         let remaining = self.balance.remaining.saturating_add(cost);
-        self.balance.remaining = remaining.min(self.reservation.params.burst);
+        self.balance.remaining = remaining.min(self.params().burst);
     }
 
     /// Gives back its charge.
     pub(crate) fn give_back(&mut self) {
-        if self.reservation.is_held() {
-            self.reservation.refund();
-            self.note_refund(self.reservation.cost);
+        if self.is_held() {
+            self.refund();
+            self.note_refund(self.cost);
         }
         (self.status, self.has_turn) = (Status::Withdrawn, false);
     }
 
     /// Makes it ready for another try, unless it still holds its charge or can never pass.
     pub(super) fn reopen(&mut self) {
-        if !self.reservation.is_held() && self.status != Status::Refused(Reason::Impossible) {
-            (self.status, self.remote, self.has_tested_block) = (Status::Open, None, false);
+        if !self.is_held() && self.status != Status::Refused(Reason::Impossible) {
+            (self.status, self.has_tested_block) = (Status::Open, false);
+            self.restart_remote();
         }
+    }
+
+    /// Forgets how far it has come on its way through a shared limit.
+    pub(super) fn restart_remote(&mut self) {
+        self.extra.iter_mut().for_each(|extra| extra.remote = RemoteCheck::default());
     }
 }

@@ -44,7 +44,7 @@ pub(crate) fn evaluate(checks: &mut [Check<'_>], phase: Phase, now: Now) -> Opti
     // One bit for each rank that has open checks.
     let (mut ranks, mut is_held_up) = (0u8, false);
     for check in &*checks {
-        ranks |= u8::from(check.status == Status::Open) << check.rank as u8;
+        ranks |= u8::from(check.status == Status::Open) << check.traits.rank as u8;
         is_held_up |= check.holds_up();
     }
     if phase == Phase::BeforeLookups {
@@ -55,12 +55,12 @@ pub(crate) fn evaluate(checks: &mut [Check<'_>], phase: Phase, now: Now) -> Opti
         ranks &= ranks - 1;
         for index in 0..checks.len() {
             let check = &mut checks[index];
-            if check.status != Status::Open || check.rank as u8 != rank {
+            if check.status != Status::Open || check.traits.rank as u8 != rank {
                 continue;
             }
             if stands_behind_others(check, now) {
                 is_held_up = true;
-            } else if !check.is_shared {
+            } else if !check.traits.is_shared {
                 charge_table(check, now);
                 is_held_up = check.holds_up();
             } else {
@@ -97,16 +97,15 @@ fn charge_table(check: &mut Check<'_>, now: Now) {
         return check.refuse(Reason::Shed, SECOND);
     }
     let operation = check.operation(Action::Take, now);
-    let Check { reservation, balance, warmth, .. } = check;
+    let Check { limit, id, balance, warmth, ticket, .. } = check;
     let (mut allowed, mut blocked, mut block_started) = (false, false, false);
-    reservation.limit.table.take(
-        reservation.id,
+    limit.table.take(
+        *id,
         &operation,
         now,
         #[inline(always)]
         |result| {
-            (*balance, *warmth, reservation.ticket) =
-                (Balance::of(result), result.warmth, result.ticket);
+            (*balance, *warmth, *ticket) = (Balance::of(result), result.warmth, result.ticket);
             (allowed, blocked, block_started) =
                 (result.allowed, result.blocked, result.block_started);
         },
@@ -142,7 +141,7 @@ fn charge_remote(checks: &mut [Check<'_>], index: usize, phase: Phase, now: Now)
             Step::Store => {}
         }
         let is_due =
-            |check: &Check<'_>| phase == Phase::Complete || check.limit().rank <= Rank::StoreClient;
+            |check: &Check<'_>| phase == Phase::Complete || check.traits.rank <= Rank::StoreClient;
         let call = StoreCall::start(checks, index, Action::Take, is_due, now);
         if let wait @ Some(_) = finish_or_wait(call, checks, now) {
             return wait;
@@ -191,7 +190,7 @@ fn estimate_turn(check: &mut Check<'_>, now: Now) -> bool {
     else {
         return false;
     };
-    let (params, need) = (check.reservation.params, check.need);
+    let (params, need) = (*check.params(), check.need);
     let total = ahead.saturating_add(need).max(1);
     // A window or a log lets `burst` through in each period.
     let periods = (total - 1) / params.burst.max(1);
@@ -216,7 +215,7 @@ fn roll_back_or_queue(checks: &mut [Check<'_>], now: Now) -> Option<Wait> {
             Status::Open if check.limit().is_shadow() => check.status = Status::Withdrawn,
             Status::Open => peek(check, now),
             // Its cost is too high, but the client is still told what it has left.
-            Status::Refused(Reason::Impossible) if check.reservation.params.burst > 0 => {
+            Status::Refused(Reason::Impossible) if check.params().burst > 0 => {
                 check.observe(&OpResult { wait: 0, ..check.peek_cached(0, now) });
                 check.status = Status::Refused(Reason::Impossible);
             }
@@ -246,9 +245,9 @@ fn can_wait(check: &Check<'_>, now: Now) -> bool {
     let Some(time_left @ 1..) = check.deadline.checked_sub(now.monotonic) else { return false };
     match check.status {
         // Nobody knows when a slot comes free.
-        Status::Refused(Reason::InFlight | Reason::Shed) if check.reservation.is_slot() => true,
+        Status::Refused(Reason::InFlight | Reason::Shed) if check.is_slot() => true,
         Status::Refused(Reason::StoreUnavailable) => {
-            check.remote.as_ref().is_some_and(|remote| remote.is_over_share)
+            check.extra.as_ref().is_some_and(|extra| extra.remote.is_over_share)
                 && check.balance.wait <= time_left
         }
         Status::Refused(Reason::Exhausted | Reason::Blocked | Reason::Shed) => {
@@ -273,23 +272,21 @@ fn start_blocks(checks: &mut [Check<'_>], now: Now) -> Option<Wait> {
         };
         if !is_due
             || check.has_tested_block
-            || check.reservation.params.block_for == 0
+            || check.params().block_for == 0
             || check.limit().is_shadow()
         {
             continue;
         }
-        (check.has_tested_block, check.deadline, check.remote) = (true, 0, None);
+        (check.has_tested_block, check.deadline) = (true, 0);
+        check.restart_remote();
         if check.remote().is_some() {
             let call = StoreCall::start(checks, index, Action::Probe, |_| false, now);
             if let wait @ Some(_) = finish_or_wait(call, checks, now) {
                 return wait;
             }
         } else {
-            let result = check.limit().table.apply(
-                check.reservation.id,
-                &check.operation(Action::Probe, now),
-                now,
-            );
+            let result =
+                check.limit().table.apply(check.id, &check.operation(Action::Probe, now), now);
             note_new_block(check, result.block_started, now);
             check.take_probe(&result);
         }

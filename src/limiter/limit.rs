@@ -12,7 +12,7 @@ use crate::{
     algorithm::{Kind, Params},
     clock::{Clock, nanos},
     error::Error,
-    key::{Key, Keying},
+    key::{Key, KeyRef, Keying},
     quota::Quota,
     remote::{OnStoreError, Remote, Settings},
     table::{MAX_KEYS, Table},
@@ -40,6 +40,18 @@ pub(super) enum Rank {
     Shadow,
 }
 
+/// What each pass over a request's checks asks of their limits. Each check has a copy.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Traits {
+    pub rank: Rank,
+    pub kind: Kind,
+    pub is_shared: bool,
+    /// Whether the end of a request has to free its charge, or has to be reported to it.
+    pub awaits_end: bool,
+    /// Whether metrics or a hook hear of the requests that pass.
+    pub reports_passes: bool,
+}
+
 #[derive(Debug)]
 pub(crate) struct Limit {
     /// These two are the state's, one pointer nearer.
@@ -53,12 +65,8 @@ pub(crate) struct Limit {
     plans: HashMap<Key, u32>,
     overrides: HashMap<Key, u32>,
     pub(super) remote: Option<Remote>,
-    pub(super) rank: Rank,
+    pub(super) traits: Traits,
     pub(super) adaptive: bool,
-    /// Whether the end of a request has to free its charge, or has to be reported to it.
-    pub(super) awaits_end: bool,
-    /// Whether a request without terms of its own needs no more than its cost to be checked.
-    pub(super) is_uniform: bool,
     /// The share that is kept for priority requests.
     pub(super) reserve: f64,
     max_wait: u64,
@@ -100,21 +108,25 @@ impl Limit {
             tiers: Vec::with_capacity(1),
             plans: HashMap::default(),
             overrides: HashMap::default(),
-            rank: match (outbox.is_some(), keying.wide) {
-                _ if spec.shadow => Rank::Shadow,
-                (false, false) => Rank::NodeClient,
-                (true, false) => Rank::StoreClient,
-                (true, true) => Rank::StoreWide,
-                (false, true) => Rank::NodeWide,
+            traits: Traits {
+                rank: match (outbox.is_some(), keying.wide) {
+                    _ if spec.shadow => Rank::Shadow,
+                    (false, false) => Rank::NodeClient,
+                    (true, false) => Rank::StoreClient,
+                    (true, true) => Rank::StoreWide,
+                    (false, true) => Rank::NodeWide,
+                },
+                kind: params.kind,
+                is_shared: outbox.is_some(),
+                awaits_end: matches!(params.kind, Kind::Slots | Kind::Breaker)
+                    || spec.adaptive
+                    || params.counts_responses,
+                reports_passes: context.observer.hears_of_passes(),
             },
             registration: outbox
                 .as_ref()
                 .and_then(|outbox| Registration::new(outbox, &state.namespace, spec)),
             remote: outbox.map(|outbox| Remote::new(outbox, rule, settings)),
-            awaits_end: matches!(params.kind, Kind::Slots | Kind::Breaker)
-                || spec.adaptive
-                || params.counts_responses,
-            is_uniform: false,
             adaptive: spec.adaptive,
             reserve: spec.reserve,
             max_wait: nanos(spec.max_wait),
@@ -136,16 +148,21 @@ impl Limit {
             let keys = limit.keying.keys_for(key.clone()).unwrap_or_default();
             limit.overrides.extend(keys.into_iter().map(|key| (key, tier)));
         }
-        limit.is_uniform =
-            matches!(limit.tiers[..], [Tier { reserve: 0, max_wait: 0, unlimited: false, .. }])
-                && !limit.awaits_end;
         Ok(limit)
     }
 
     /// Has a long quota in memory take over each key from these states, when it next meets that key.
     pub(crate) fn succeed<'a>(&mut self, earlier: impl Iterator<Item = &'a Arc<RuleState>>) {
         self.earlier_tables = earlier.map(|state| state.table.clone()).collect();
-        self.is_uniform &= self.earlier_tables.is_empty();
+    }
+
+    /// Whether a check that brings nothing but this cost needs its [terms](super::Check::set_terms) worked out.
+    pub(crate) fn needs_terms(&self, cost: u64) -> bool {
+        let [Tier { reserve: 0, max_wait: 0, unlimited: false, params, .. }] = self.tiers[..]
+        else {
+            return true;
+        };
+        self.adaptive || !params.can_hold(cost) || !self.earlier_tables.is_empty()
     }
 
     /// The index of the tier for `quota`, which is added unless it is `known`.
@@ -230,7 +247,7 @@ impl Limit {
 
     #[inline]
     pub(crate) fn is_shadow(&self) -> bool {
-        self.rank == Rank::Shadow
+        self.traits.rank == Rank::Shadow
     }
 
     /// The tier that holds for `key`: its override's, the one of a `quota` that is given at run time, its
@@ -238,14 +255,16 @@ impl Limit {
     #[inline(always)]
     pub(super) fn tier_for(
         &self,
-        key: &Key,
+        key: &KeyRef<'_>,
         plan: Option<&Key>,
         quota: Option<Quota>,
     ) -> (u32, Option<Box<Tier>>) {
         if self.tiers.len() == 1 && quota.is_none() {
             return (0, None);
         }
-        if let Some(&index) = self.overrides.get(key) {
+        if !self.overrides.is_empty()
+            && let Some(&index) = self.overrides.get(&key.get())
+        {
             return (index, None);
         }
         match quota.and_then(|quota| self.tier_of(quota)) {
@@ -261,7 +280,7 @@ impl Limit {
         plan: Option<&Key>,
         quota: Option<Quota>,
     ) -> Option<Quota> {
-        let (index, given) = self.tier_for(key, plan, quota);
+        let (index, given) = self.tier_for(&KeyRef::Owned(key.clone()), plan, quota);
         given.map_or(self.tiers[index as usize].quota, |tier| tier.quota)
     }
 }

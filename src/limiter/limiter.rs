@@ -1,6 +1,6 @@
 //! Limits for callers that have a key of their own.
 
-use std::{borrow::Cow, fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
@@ -23,7 +23,6 @@ use crate::{
     key::Key,
     quota::Quota,
     store::StoreError,
-    table::Id,
 };
 
 /// A rate limiter without HTTP, for handlers, stream messages and jobs. Clones share their state.
@@ -296,8 +295,7 @@ impl Limiter {
     ) -> Check<'static> {
         let Self { quota, anchor, priority, .. } = *self;
         let terms = Terms { cost, plan: self.plan.as_ref(), quota, anchor, priority, max_wait };
-        let id = Id::of(&key);
-        Check::new(Cow::Owned(limit), 0, key, id, terms, now)
+        Check::new(limit, key, terms, now)
     }
 
     /// A check for each client that an operator can mean by `key`.

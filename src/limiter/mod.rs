@@ -2,7 +2,7 @@
 //!
 //! A `Spec` is built into a `Limit`. A request makes one `Check` for each limit that applies, and
 //! `evaluate` charges them. What it cannot do at once, a `PendingDecision` waits for, and then calls
-//! `evaluate` again. Each charge is held by a `Reservation`, which gives it back unless it is committed.
+//! `evaluate` again. Each check holds its charge, and gives it back unless it is committed.
 
 mod adaptive;
 mod admin;
@@ -36,7 +36,7 @@ pub(crate) use self::{
     limit::{Limit, Tier},
     observe::{Hook, Observer},
     pending::PendingDecision,
-    reservation::{End, Reservation},
+    reservation::End,
     rule_state::RuleState,
     settings::{Spec, spec_setters},
 };

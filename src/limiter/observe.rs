@@ -64,6 +64,10 @@ impl Observer {
     pub(crate) fn new(hook: Option<Hook>) -> Self {
         Self { hook, ..Self::default() }
     }
+
+    pub(super) fn hears_of_passes(&self) -> bool {
+        telemetry::ENABLED || self.hook.is_some()
+    }
 }
 
 /// The series that a rule writes to for each request.
@@ -133,12 +137,6 @@ impl Reporter {
         });
         self.handles.store(Some(handles.clone()));
         handles
-    }
-
-    /// Whether anyone is to hear of such a decision.
-    #[inline(always)]
-    pub(super) fn listens_for(&self, outcome: Outcome) -> bool {
-        telemetry::ENABLED || outcome != Outcome::Allowed || self.observer.hook.is_some()
     }
 
     #[inline]

@@ -138,7 +138,7 @@ impl PendingDecision {
         let check = &mut self.checks[index];
         let (place, since, is_new) = match self.queued.take() {
             Some(Queued { stay: Stay::Trying(place), since, .. }) => (Some(place), since, false),
-            _ => (check.limit().queues.join(check.queue_id(), check.reservation.cost), now, true),
+            _ => (check.limit().queues.join(check.queue_id(), check.cost), now, true),
         };
         let Some(place) = place else {
             if check.status == Status::Booked {
@@ -158,7 +158,7 @@ impl PendingDecision {
             .boxed()
         } else {
             // A slot may have come free just before the place was taken, with nobody there to be told.
-            let tries_at_once = is_new && check.reservation.is_slot();
+            let tries_at_once = is_new && check.is_slot();
             let retry_at =
                 (place.step_back() && !tries_at_once).then(|| retry_at(check, now).min(deadline));
             async move {
@@ -200,7 +200,7 @@ impl PendingDecision {
         if let (Stay::Trying(place), Status::Passed) = (&stay, check.status) {
             place.make_way(front_width(check));
         }
-        if check.reservation.is_slot() {
+        if check.is_slot() {
             check.limit().reporter.slot_awaited(since, &check.limit().clock);
         }
     }
@@ -220,12 +220,10 @@ fn retry_at(check: &Check<'_>, now: u64) -> u64 {
     now.saturating_add(match check.status {
         Status::Refused(Reason::Blocked) => check.balance.wait,
         // Another node's release is not announced, and nor is an adaptive bound that has risen.
-        _ if check.reservation.is_slot()
-            && (check.remote().is_some() || check.limit().adaptive) =>
-        {
+        _ if check.is_slot() && (check.remote().is_some() || check.limit().adaptive) => {
             fastrand::u64(10..40) * MILLISECOND
         }
-        _ if check.reservation.is_slot() => u64::MAX,
+        _ if check.is_slot() => u64::MAX,
         _ if check.books_turns() && check.balance.wait > BOOK_AHEAD => {
             check.balance.wait - BOOK_AHEAD
         }
@@ -236,7 +234,7 @@ fn retry_at(check: &Check<'_>, now: u64) -> u64 {
 /// How many of those behind a request that has just got its turn are likely to get theirs too. In memory
 /// they can follow one by one.
 fn front_width(check: &Check<'_>) -> u64 {
-    let params = &check.reservation.params;
+    let params = check.params();
     let to_book = || BOOK_AHEAD.saturating_sub(check.balance.wait) / params.refill(1).max(1);
     let tokens = match params.kind {
         _ if check.remote().is_none() => 0,
@@ -244,5 +242,5 @@ fn front_width(check: &Check<'_>) -> u64 {
         Kind::Token if check.books_turns() => check.remaining().saturating_add(to_book()),
         _ => check.remaining(),
     };
-    tokens / check.reservation.cost.max(1)
+    tokens / check.cost.max(1)
 }

@@ -2,10 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use super::{
-    check::Check,
-    reservation::{End, Paid},
-};
+use super::{check::Check, reservation::End};
 use crate::{
     algorithm::Kind,
     clock::Now,
@@ -39,7 +36,7 @@ impl Permit {
     /// Commits a check that has passed.
     #[inline(always)]
     pub(super) fn new(mut check: Check<'static>, now: Now) -> Self {
-        check.reservation.commit(now);
+        check.commit(now);
         Self(check)
     }
 
@@ -61,18 +58,18 @@ impl Permit {
     /// Gives the cost back, to the window or log entry that was charged. For a bucket that lapses once
     /// the whole burst could have refilled.
     pub fn refund(mut self) {
-        self.0.reservation.refund();
+        self.0.refund();
     }
 
     /// Replaces the cost that was charged, an estimate, with the true one. A lower one is given back as by
     /// [`refund`](Self::refund). A higher one is charged even if that leaves a debt. It does not wait, and can
     /// be called from `Drop`.
     pub fn settle(mut self, actual: u64) {
-        let reservation = &mut self.0.reservation;
+        let check = &mut self.0;
         // A lease has only the tokens that were prefetched, so any more go to the store as a late charge.
-        let more = actual.saturating_sub(reservation.cost);
-        let is_late = more > 0 && matches!(reservation.paid, Paid::Remote(Payment::Lease));
-        reservation.settle(if is_late { reservation.cost } else { actual }, End::Succeeded);
+        let more = actual.saturating_sub(check.cost);
+        let is_late = more > 0 && matches!(check.payment(), Some(Payment::Lease));
+        check.settle(if is_late { check.cost } else { actual }, End::Succeeded);
         if is_late {
             self.0.charge_late(more);
         }
@@ -93,8 +90,8 @@ impl Permit {
     ///
     /// It is 0 if this is no slot, or if a shared one was granted without its store.
     pub fn fence(&self) -> u64 {
-        let reservation = &self.0.reservation;
-        if reservation.is_slot() && reservation.is_held() { reservation.ticket.position } else { 0 }
+        let check = &self.0;
+        if check.is_slot() && check.is_held() { check.ticket.position } else { 0 }
     }
 
     /// Whether a shared slot is lost, so that another may hold it now.
@@ -111,11 +108,11 @@ impl Permit {
     }
 
     fn shared_slot(&self) -> Option<&SharedSlot> {
-        if let Paid::Remote(payment) = &self.0.reservation.paid { payment.slot() } else { None }
+        self.0.payment()?.slot()
     }
 
     fn end(&mut self, end: End) {
-        self.0.reservation.settle(self.0.reservation.cost, end);
+        self.0.settle(self.0.cost, end);
     }
 }
 
@@ -132,14 +129,11 @@ impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
         let Self(check) = self;
-        if !check.reservation.is_held()
-            || !check.reservation.awaits_end()
-            || std::thread::panicking()
-        {
+        if !check.is_held() || !check.awaits_end() || std::thread::panicking() {
             return;
         }
         // An open breaker has nothing left.
-        if check.reservation.params.kind == Kind::Breaker && check.remaining() == 0 {
+        if check.kind() == Kind::Breaker && check.remaining() == 0 {
             check.limit().reporter.probe_without_outcome(check.limit().clock.now());
         } else {
             self.end(End::Succeeded);

@@ -1,24 +1,25 @@
-//! The one guard of a charge.
+//! What a check holds once it is charged, and how that ends.
+//!
+//! Dropping a check gives its charge back, unless it was committed. A committed one is settled exactly once, at the
+//! latest when it is dropped.
 
-use std::{borrow::Cow, sync::Arc};
-
-use super::{adaptive::Start, limit::Limit};
+use super::{adaptive::Start, check::Check};
 use crate::{
-    algorithm::{Action, Kind, Operation, Params, Ticket},
+    algorithm::{Action, Kind, Operation},
     clock::Now,
     remote::Payment,
-    table::Id,
 };
 
 /// Where a charge went, and so where it is settled.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Paid {
     /// Nothing is held: it has not been charged, or has been settled.
     #[default]
     Nothing,
     /// The rule's table in this process.
     Table,
-    Remote(Payment),
+    /// A shared limit, as the check's [`Payment`] says.
+    Remote,
 }
 
 /// How a request ended.
@@ -31,53 +32,14 @@ pub(crate) enum End {
     Failed,
 }
 
-/// One request's charge on one limit.
-///
-/// Dropping it gives the charge back, unless it was [committed](Self::commit). A committed one is
-/// [settled](Self::settle) exactly once, at the latest when it is dropped.
-#[derive(Debug)]
-pub(crate) struct Reservation<'a> {
-    /// Borrowed until the reservation has to outlive the call, so that the usual request touches no count
-    /// of references.
-    pub(super) limit: Cow<'a, Arc<Limit>>,
-    pub(super) id: Id,
-    pub(super) params: Params,
-    pub(super) cost: u64,
-    pub(super) ticket: Ticket,
-    pub(super) paid: Paid,
-    /// When the request began to run. `None` until the reservation is committed.
-    start: Option<Start>,
-    /// Whether the end of the request has to free it, or has to be reported to it.
-    awaits_end: bool,
-}
-
-impl<'a> Reservation<'a> {
-    /// A reservation that holds nothing yet. Its check fills in the key and the quota.
-    #[inline(always)]
-    pub(super) fn new(limit: Cow<'a, Arc<Limit>>) -> Self {
-        Self {
-            awaits_end: limit.awaits_end,
-            params: limit.tiers()[0].params,
-            limit,
-            id: Id::default(),
-            cost: 0,
-            ticket: Ticket::default(),
-            paid: Paid::Nothing,
-            start: None,
-        }
-    }
-
-    /// Moves the charge into a reservation that owns its limit.
-    #[inline]
-    pub(crate) fn detach(&mut self) -> Reservation<'static> {
-        let Self { id, params, cost, ticket, start, awaits_end, .. } = *self;
-        let (limit, paid) = (Cow::Owned(Arc::clone(&self.limit)), std::mem::take(&mut self.paid));
-        Reservation { limit, id, params, cost, ticket, paid, start, awaits_end }
+impl Check<'_> {
+    pub(super) fn payment(&self) -> Option<&Payment> {
+        self.extra.as_ref()?.payment.as_ref()
     }
 
     #[inline(always)]
     pub(crate) fn is_held(&self) -> bool {
-        !matches!(self.paid, Paid::Nothing)
+        self.paid != Paid::Nothing
     }
 
     pub(crate) fn cost(&self) -> u64 {
@@ -88,12 +50,12 @@ impl<'a> Reservation<'a> {
     /// status is known.
     #[inline(always)]
     pub(crate) fn is_slot(&self) -> bool {
-        self.params.kind == Kind::Slots
+        self.kind() == Kind::Slots
     }
 
     #[inline(always)]
     pub(crate) fn awaits_end(&self) -> bool {
-        self.awaits_end
+        self.traits.awaits_end
     }
 
     /// The request is going to run, so the charge stands.
@@ -101,7 +63,7 @@ impl<'a> Reservation<'a> {
     pub(crate) fn commit(&mut self, now: Now) {
         match self.paid {
             Paid::Nothing => {}
-            Paid::Table if !self.awaits_end => {
+            Paid::Table if !self.awaits_end() => {
                 self.start = Some(Start { at: now.monotonic, is_first: false })
             }
             _ => self.announce_start(now),
@@ -113,10 +75,11 @@ impl<'a> Reservation<'a> {
         let limit = &**self.limit;
         let is_first = limit.adaptive && limit.state.adaptive.start();
         self.start = Some(Start { at: now.monotonic, is_first });
-        if self.params.kind == Kind::Slots {
+        if self.kind() == Kind::Slots {
             limit.reporter.slot_taken(now.monotonic);
         }
-        if let (Paid::Remote(payment), Some(remote)) = (&mut self.paid, &limit.remote) {
+        let payment = self.extra.as_mut().and_then(|extra| extra.payment.as_mut());
+        if let (Some(payment), Some(remote)) = (payment, &limit.remote) {
             payment.commit(&remote.outbox);
         }
     }
@@ -131,29 +94,30 @@ impl<'a> Reservation<'a> {
     pub(crate) fn settle(&mut self, kept: u64, end: End) {
         match self.paid {
             Paid::Nothing => {}
-            Paid::Table | Paid::Remote(Payment::Lease | Payment::Store(_))
-                if kept == self.cost && !self.awaits_end() =>
-            {
-                self.paid = Paid::Nothing
-            }
-            _ => self.amend(kept, end),
+            Paid::Table if kept == self.cost && !self.awaits_end() => self.paid = Paid::Nothing,
+            _ => self.amend_charge(kept, end),
         }
     }
 
     #[inline(never)]
-    fn amend(&mut self, kept: u64, end: End) {
-        let paid = std::mem::take(&mut self.paid);
+    fn amend_charge(&mut self, kept: u64, end: End) {
+        self.paid = Paid::Nothing;
+        let payment = self.extra.as_mut().and_then(|extra| extra.payment.take());
+        let stands = kept == self.cost && !self.awaits_end();
+        if stands && matches!(payment, Some(Payment::Lease | Payment::Store(_))) {
+            return;
+        }
         let (limit, start) = (&**self.limit, self.start.take());
         if limit.adaptive {
             // A request that its client gave up on has still taken the service's time.
             let failed = (end != End::NotRun).then_some(end == End::Failed);
             limit.state.adaptive.finish(start, failed);
         }
-        if let (Some(start), Kind::Slots) = (start, self.params.kind) {
+        if let (Some(start), Kind::Slots) = (start, self.kind()) {
             limit.reporter.slot_freed(start.at, &limit.clock);
         }
-        match (paid, &limit.remote) {
-            (Paid::Remote(payment), Some(remote)) => {
+        match (payment, &limit.remote) {
+            (Some(payment), Some(remote)) => {
                 if payment.slot().is_some_and(|slot| slot.is_lost()) {
                     limit.reporter.slot_lost();
                 }
@@ -178,7 +142,7 @@ impl<'a> Reservation<'a> {
     }
 
     fn amend_table(&self, kept: u64, end: End) {
-        let Self { id, params, cost, ticket, .. } = *self;
+        let (&Self { id, cost, ticket, .. }, params) = (self, *self.params());
         let (limit, now) = (&**self.limit, self.limit.clock.read());
         let apply =
             |action, cost| limit.table.apply(id, &Operation::new(params, action, cost), now);
@@ -198,12 +162,12 @@ impl<'a> Reservation<'a> {
     }
 }
 
-impl Drop for Reservation<'_> {
+impl Drop for Check<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         match self.start {
             _ if !self.is_held() => {}
-            Some(_) if matches!(self.paid, Paid::Table) && !self.awaits_end() => {}
+            Some(_) if self.paid == Paid::Table && !self.awaits_end() => {}
             _ => self.end_unsettled(),
         }
     }

@@ -98,7 +98,7 @@ impl StoreCall {
                 Err(cause) => unanswered.push((index, charge, *cause)),
             }
         }
-        unanswered.sort_by_key(|&(index, ..)| checks[index].limit().rank);
+        unanswered.sort_by_key(|&(index, ..)| checks[index].traits.rank);
         for (index, charge, cause) in unanswered {
             if self.action == Action::Take && checks.iter().any(Check::refuses) {
                 // If the take may still stand, a probe would count this request twice and could start a block.

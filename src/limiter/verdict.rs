@@ -43,7 +43,8 @@ pub(crate) fn conclude(checks: &[Check<'_>], now: Now) -> Option<Denial> {
     let mut all: Option<Denial> = None;
     for check in checks {
         let outcome = match check.status {
-            Status::Passed if !check.unlimited => Outcome::Allowed,
+            Status::Passed if !check.traits.reports_passes || check.unlimited => continue,
+            Status::Passed => Outcome::Allowed,
             Status::Refused(reason) if check.limit().is_shadow() => Outcome::Shadowed(reason),
             Status::Refused(reason) => {
                 let denial = Denial::new(reason, check.balance.wait);
@@ -52,27 +53,25 @@ pub(crate) fn conclude(checks: &[Check<'_>], now: Now) -> Option<Denial> {
             }
             _ => continue,
         };
-        if check.limit().reporter.listens_for(outcome) {
-            report(check, outcome, now);
-        }
+        report(check, outcome, now);
     }
     all
 }
 
-#[inline]
 fn report(check: &Check<'_>, outcome: Outcome, now: Now) {
-    let (limit, reservation) = (check.limit(), &check.reservation);
+    let limit = check.limit();
+    let key = (limit.reporter.reveal_key || check.key.is_address()).then(|| check.key.get());
     let event = Event {
         rule: limit.name(),
-        key: (limit.reporter.reveal_key || check.key.is_address()).then_some(&check.key),
+        key: key.as_deref(),
         outcome,
-        cost: reservation.cost,
+        cost: check.cost,
         remaining: check.remaining(),
         quota: check.tier().quota,
         capacity: check.capacity(),
     };
-    let warmth = (reservation.params.warm_up > 0).then(|| f64::from(check.warmth) / 100.0);
-    limit.reporter.decided(&event, reservation.id, warmth, now.monotonic);
+    let warmth = (check.params().warm_up > 0).then(|| f64::from(check.warmth) / 100.0);
+    limit.reporter.decided(&event, check.id, warmth, now.monotonic);
 }
 
 pub(crate) fn verdict(checks: &[Check<'_>]) -> Verdict {
@@ -82,7 +81,7 @@ pub(crate) fn verdict(checks: &[Check<'_>]) -> Verdict {
 impl Check<'_> {
     /// The most that the key may use at once.
     fn capacity(&self) -> u64 {
-        let params = &self.reservation.params;
+        let params = self.params();
         if params.kind == Kind::Breaker { 0 } else { params.burst }
     }
 
@@ -93,7 +92,7 @@ impl Check<'_> {
         let time = |nanos| if is_free { Duration::ZERO } else { Duration::from_nanos(nanos) };
         Decision {
             rule: self.limit().name().clone(),
-            key: self.key.clone(),
+            key: self.key.get().into_owned(),
             quota: self.tier().quota,
             reason,
             capacity: if self.unlimited { u64::MAX } else { self.capacity() },

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     extract::{Extracted, source::Source, view::RequestView},
-    key::{Form, Joiner, Key, Keying, Network},
+    key::{Form, Joiner, Key, KeyRef, Keying, Network},
 };
 
 /// The most keys that one rule charges a request under.
@@ -51,15 +51,15 @@ impl KeyReader {
     }
 
     #[inline(always)]
-    pub(super) fn read(
+    pub(super) fn read<'r>(
         &self,
-        request: &RequestView<'_>,
+        request: &RequestView<'r>,
         awaited: &Awaited,
-        key: &mut Key,
+        key: &mut KeyRef<'r>,
     ) -> Result<(), Keyless> {
         match &*self.parts {
             [part] => self.read_part(part, request, awaited, key),
-            _ => self.list(request, awaited).map(|list| *key = list),
+            _ => self.list(request, awaited).map(|list| key.set(list)),
         }
     }
 
@@ -102,20 +102,20 @@ impl KeyReader {
         request: &RequestView<'_>,
         awaited: &Awaited,
     ) -> Result<Key, Keyless> {
-        let mut key = Key::GLOBAL;
-        self.read_part(part, request, awaited, &mut key).map(|()| key)
+        let mut key = KeyRef::EMPTY;
+        self.read_part(part, request, awaited, &mut key).map(|()| key.into_key())
     }
 
     #[inline(always)]
-    fn read_part(
+    fn read_part<'r>(
         &self,
         part: &Reader,
-        request: &RequestView<'_>,
+        request: &RequestView<'r>,
         awaited: &Awaited,
-        key: &mut Key,
+        key: &mut KeyRef<'r>,
     ) -> Result<(), Keyless> {
         if matches!(part.source, Source::Ip) {
-            *key = Key(Form::Address(self.address(request)?));
+            key.set(Key(Form::Address(self.address(request)?)));
             return Ok(());
         } else if let Some(text @ [_, ..]) = part.borrow(request) {
             key.set_text(text);
@@ -130,14 +130,14 @@ impl KeyReader {
         part: &Reader,
         request: &RequestView<'_>,
         awaited: &Awaited,
-        key: &mut Key,
+        key: &mut KeyRef<'_>,
     ) -> Result<(), Keyless> {
         match part.read(request, awaited) {
             Extracted::Key(Key(Form::Address(network))) => {
-                *key = Key(Form::Address(self.keying.group(network)))
+                key.set(Key(Form::Address(self.keying.group(network))))
             }
-            Extracted::Key(read) => *key = read,
-            other => *key = found(other)?.map_or_else(|| self.missing(part, request), Ok)?,
+            Extracted::Key(read) => key.set(read),
+            other => key.set(found(other)?.map_or_else(|| self.missing(part, request), Ok)?),
         }
         Ok(())
     }

@@ -130,7 +130,8 @@ impl Reader {
         match &self.source {
             Source::Ip => request.client_ip().into(),
             Source::Global => Key::GLOBAL.into(),
-            Source::Header(_) | Source::Bearer | Source::Host => text(self.borrow(request)),
+            Source::Header(_) | Source::Bearer => text(self.borrow(request)),
+            Source::Host => text(Some(request.host().as_bytes())),
             Source::Query(name) => query(request, name),
             Source::Cookie(name) => match distinct_cookies(request, name).as_slice() {
                 values if values.len() > MAX_COOKIES => Extracted::refuse(
@@ -155,11 +156,10 @@ impl Reader {
 
     /// The text of a source that lies in the request as it is. `None` for any other source.
     #[inline(always)]
-    pub(super) fn borrow<'a>(&self, request: &'a RequestView<'_>) -> Option<&'a [u8]> {
+    pub(super) fn borrow<'a>(&self, request: &RequestView<'a>) -> Option<&'a [u8]> {
         match &self.source {
             Source::Header(name) => Some(request.headers().get(name)?.as_bytes().trim_ascii()),
             Source::Bearer => fields::bearer(request),
-            Source::Host => Some(request.host().as_bytes()),
             _ => None,
         }
     }

@@ -23,7 +23,7 @@ use crate::{
         source::{AsyncExtractor, Extractors, KeySource},
         view::RequestView,
     },
-    key::{IPV4_PREFIX, IPV6_PREFIX, Key, Keying},
+    key::{IPV4_PREFIX, IPV6_PREFIX, Key, KeyRef, Keying},
     quota::Quota,
 };
 
@@ -40,6 +40,8 @@ pub(crate) struct Selector {
     pub(super) route: Matcher,
     pub(super) when: Matchers,
     pub(super) except: Matchers,
+    /// Whether it has a `when` or an `except`.
+    has_conditions: bool,
     /// Set if a condition of the rule, or an exemption, can only be judged after a look-up.
     pub(super) recheck: Option<Arc<ExemptAndPriority>>,
     pub(super) key: KeyReader,
@@ -111,6 +113,7 @@ impl Selector {
                 _ => None,
             },
             key_id: 0,
+            has_conditions: !(rule.when.is_empty() && rule.except.is_empty()),
             keying: key.keying.clone(),
             count: responses("count", &rule.count, Count::new)?,
             reset_on: responses("reset_on", &rule.reset_on, Count::for_reset)?,
@@ -128,6 +131,11 @@ impl Selector {
         })
     }
 
+    /// Whether what the rule charges depends on the response.
+    pub(crate) fn reads_response(&self) -> bool {
+        self.count.is_some() || self.reset_on.is_some()
+    }
+
     /// The hosts and paths that a request needs for the rule to apply.
     pub(super) fn needs(&self) -> Needs<'_> {
         let (own, when) = (self.route.needs().paths, self.when.needs());
@@ -138,26 +146,25 @@ impl Selector {
     #[inline]
     pub(crate) fn applies(&self, request: &RequestView<'_>) -> bool {
         (self.route.0.is_empty() || self.route.fit(request, &[]) != Fit::No)
-            && self.meets_conditions(request, &[])
+            && (!self.has_conditions || self.meets_conditions(request, &[]))
     }
 
-    #[inline]
     fn meets_conditions(&self, request: &RequestView<'_>, awaited: &Awaited) -> bool {
         self.when.limit(request, awaited) && !self.except.favour(request, awaited)
     }
 
     pub(crate) fn key(&self, request: &RequestView<'_>, awaited: &Awaited) -> Result<Key, Keyless> {
-        let mut key = Key::GLOBAL;
-        self.read_key(request, awaited, &mut key).map(|()| key)
+        let mut key = KeyRef::EMPTY;
+        self.read_key(request, awaited, &mut key).map(|()| key.into_key())
     }
 
     /// Writes the request's key where it will stay, since a key is large to move.
     #[inline(always)]
-    pub(crate) fn read_key(
+    pub(crate) fn read_key<'r>(
         &self,
-        request: &RequestView<'_>,
+        request: &RequestView<'r>,
         awaited: &Awaited,
-        key: &mut Key,
+        key: &mut KeyRef<'r>,
     ) -> Result<(), Keyless> {
         if let Some(exempt_and_priority) = &self.recheck
             && (exempt_and_priority.exempt.favour(request, awaited)
@@ -191,8 +198,8 @@ impl Selector {
         {
             return Err(Keyless::Skip);
         }
-        let mut key = Key::GLOBAL;
-        self.key.read(request, awaited, &mut key).map(|()| key)
+        let mut key = KeyRef::EMPTY;
+        self.key.read(request, awaited, &mut key).map(|()| key.into_key())
     }
 
     /// The keys after the first that a request is also charged under. Only a cookie has any.

@@ -5,8 +5,6 @@ use std::{
     sync::LazyLock,
 };
 
-use crate::key::Key;
-
 /// A key's hash under a secret seed. Its top 16 bits choose a stripe, and the other 48 name it there.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Id(pub u64);
@@ -15,9 +13,10 @@ pub(crate) struct Id(pub u64);
 static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
 
 impl Id {
+    /// `key` is a `Key` or a `KeyRef`, which hash alike.
     #[inline(always)]
     #[expect(clippy::manual_hash_one)]
-    pub(crate) fn of(key: &Key) -> Self {
+    pub(crate) fn of(key: &impl Hash) -> Self {
         // `hash_one` is not inlined all the way, and then keeps the hasher in memory.
         let mut hasher = HASHER.build_hasher();
         key.hash(&mut hasher);

@@ -8,6 +8,7 @@ use crate::{clock::SECOND, limiter::Tier};
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 const STATE: HeaderName = HeaderName::from_static("ratelimit");
+const SEPARATOR: &[u8] = b", ";
 /// The largest integer of a structured field.
 const MAX_NUMBER: u64 = 999_999_999_999_999;
 
@@ -39,69 +40,43 @@ pub(super) fn policy(name: &[u8], tier: &Tier) -> HeaderValue {
     value(text.bytes())
 }
 
+/// What an item of `RateLimit` starts with, for the rule with this quoted `name`.
+pub(super) fn state_start(name: &[u8], is_draft_12: bool) -> Box<[u8]> {
+    [SEPARATOR, name, if is_draft_12 { b";a=" } else { b";r=" }].concat().into()
+}
+
 /// Adds an item to the text of `RateLimit`. `next` is the nanoseconds until there is more than `remaining`,
 /// which nobody knows for slots.
 #[inline(always)]
 pub(super) fn push_state(
     text: &mut Text,
-    name: &[u8],
+    start: &[u8],
     remaining: u64,
     next: Option<u64>,
     is_draft_12: bool,
 ) {
-    let mut parameters = Parameters::new();
+    text.push(start);
+    text.push_number(remaining.min(MAX_NUMBER));
     if let Some(next) = next {
-        parameters.prepend(if is_draft_12 { b";w=" } else { b";t=" }, next.div_ceil(SECOND));
+        push_number(text, if is_draft_12 { b";w=" } else { b";t=" }, next.div_ceil(SECOND));
     }
-    parameters.prepend(if is_draft_12 { b";a=" } else { b";r=" }, remaining);
-    push_item(text, name);
-    text.push(parameters.bytes());
 }
 
-#[inline(always)]
 pub(super) fn push_item(list: &mut Text, item: &[u8]) {
-    if !list.is_empty() {
-        list.push(b", ");
-    }
+    list.push(SEPARATOR);
     list.push(item);
 }
 
+/// The field of a list in which each item starts with a separator.
+#[inline(always)]
+pub(super) fn list(items: &Text) -> HeaderValue {
+    value(items.bytes().get(SEPARATOR.len()..).unwrap_or_default())
+}
+
+#[inline(always)]
 fn push_number(text: &mut Text, label: &[u8; 3], number: u64) {
-    let mut parameter = Parameters::new();
-    parameter.prepend(label, number);
-    text.push(parameter.bytes());
-}
-
-/// Up to two numeric parameters of an item. They are written from the end, as digits come, and copied once.
-struct Parameters {
-    bytes: [u8; 64],
-    start: usize,
-}
-
-impl Parameters {
-    #[inline(always)]
-    fn new() -> Self {
-        Self { bytes: [0; 64], start: 64 }
-    }
-
-    #[inline(always)]
-    fn prepend(&mut self, label: &[u8; 3], number: u64) {
-        let mut put = |byte| {
-            self.start -= 1;
-            self.bytes[self.start % 64] = byte;
-        };
-        let mut rest = number.min(MAX_NUMBER);
-        while rest >= 10 {
-            put(b'0' + (rest % 10) as u8);
-            rest /= 10;
-        }
-        [b'0' + rest as u8, label[2], label[1], label[0]].into_iter().for_each(put);
-    }
-
-    #[inline(always)]
-    fn bytes(&self) -> &[u8] {
-        &self.bytes[self.start..]
-    }
+    text.push(label);
+    text.push_number(number.min(MAX_NUMBER));
 }
 
 /// All that is passed here is visible ASCII, or was a header value before.

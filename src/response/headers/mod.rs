@@ -8,11 +8,11 @@ mod x_ratelimit;
 use std::borrow::Cow;
 
 use http::{HeaderMap, HeaderValue};
-use smallvec::SmallVec;
 
 pub(super) use self::ietf::value;
 pub(crate) use self::policies::Policies;
 use self::{
+    policies::Fingerprint,
     text::Text,
     x_ratelimit::{XRateLimit, slack},
 };
@@ -26,15 +26,22 @@ use crate::{
 #[derive(Debug)]
 pub(crate) struct RuleText {
     name: Box<[u8]>,
+    /// The start of its item in `RateLimit`.
+    state_start: Box<[u8]>,
     /// The policy of each of the limit's tiers.
-    policies: Box<[HeaderValue]>,
+    policies: Box<[(Fingerprint, HeaderValue)]>,
 }
 
 impl RuleText {
-    pub(crate) fn new(limit: &Limit) -> Self {
+    pub(crate) fn new(limit: &Limit, families: HeaderFamilies) -> Self {
         let name = ietf::quoted(limit.name());
         Self {
-            policies: limit.tiers().iter().map(|tier| ietf::policy(&name, tier)).collect(),
+            policies: limit
+                .tiers()
+                .iter()
+                .map(|tier| (fastrand::u64(..), ietf::policy(&name, tier)))
+                .collect(),
+            state_start: ietf::state_start(&name, families.contains(Headers::Ietf12)),
             name,
         }
     }
@@ -42,7 +49,7 @@ impl RuleText {
     #[inline(always)]
     fn policy(&self, check: &Check<'_>) -> Cow<'_, HeaderValue> {
         match check.tier_index() {
-            Some(index) => Cow::Borrowed(&self.policies[index]),
+            Some(index) => Cow::Borrowed(&self.policies[index].1),
             None => Cow::Owned(ietf::policy(&self.name, check.tier())),
         }
     }
@@ -84,24 +91,30 @@ impl Fields {
                     },
                 )
             };
-            let (mut states, mut items, mut are_fixed) =
-                (Text::new(), SmallVec::<[_; 8]>::new(), true);
+            let (mut states, mut combination) = (Text::new(), Some(0u64));
             for (check, text) in shown() {
-                let next = (!check.reservation.is_slot()).then(|| check.next());
-                ietf::push_state(&mut states, &text.name, check.remaining(), next, is_draft_12);
-                are_fixed &= check.tier_index().is_some();
-                items.push(u64::from(check.label) << 32 | check.tier_index().unwrap_or(0) as u64);
+                let next = (!check.is_slot()).then(|| check.next());
+                ietf::push_state(
+                    &mut states,
+                    &text.state_start,
+                    check.remaining(),
+                    next,
+                    is_draft_12,
+                );
+                let own = check.tier_index().map(|tier| text.policies[tier].0);
+                combination = combination.zip(own).map(|(sum, own)| sum.wrapping_add(own));
             }
             let join = || {
                 let mut joined = Text::new();
                 shown().for_each(|(check, text)| {
                     ietf::push_item(&mut joined, text.policy(check).as_bytes())
                 });
-                value(joined.bytes())
+                ietf::list(&joined)
             };
-            if !items.is_empty() {
-                let policy = if are_fixed { policies.get(&items, join) } else { join() };
-                self.ietf = Some((policy, value(states.bytes())));
+            if !states.is_empty() {
+                let policy =
+                    combination.map_or_else(join, |combination| policies.get(combination, join));
+                self.ietf = Some((policy, ietf::list(&states)));
             }
         }
         if families.contains(Headers::XRateLimit) {

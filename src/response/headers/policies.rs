@@ -9,8 +9,8 @@ const PLACES: usize = 256;
 /// How many places a combination is looked for in.
 const PROBES: usize = 8;
 
-/// A rule's index above one of its tiers'.
-pub(super) type Item = u64;
+/// Each tier of each rule has a random one. That of a combination is their sum.
+pub(super) type Fingerprint = u64;
 
 /// It belongs to one set of rules, and is freed with them.
 #[derive(Debug)]
@@ -18,7 +18,7 @@ pub(crate) struct Policies(Box<[OnceLock<Box<Joined>>; PLACES]>);
 
 #[derive(Debug)]
 struct Joined {
-    items: Box<[Item]>,
+    fingerprint: Fingerprint,
     field: HeaderValue,
 }
 
@@ -29,17 +29,18 @@ impl Default for Policies {
 }
 
 impl Policies {
-    /// The field for `items`, which `join` makes.
+    /// The field of this combination, which `join` makes.
     #[inline(always)]
-    pub(super) fn get(&self, items: &[Item], join: impl Fn() -> HeaderValue) -> HeaderValue {
-        let mix = |hash: u64, item: &Item| {
-            (hash ^ item).wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15)
-        };
-        let first = (items.iter().fold(0, mix) >> 56) as usize;
+    pub(super) fn get(
+        &self,
+        fingerprint: Fingerprint,
+        join: impl Fn() -> HeaderValue,
+    ) -> HeaderValue {
+        let first = (fingerprint >> 56) as usize;
         for place in first..first + PROBES {
             let joined = self.0[place % PLACES]
-                .get_or_init(|| Box::new(Joined { items: items.into(), field: join() }));
-            if joined.items.iter().eq(items) {
+                .get_or_init(|| Box::new(Joined { fingerprint, field: join() }));
+            if joined.fingerprint == fingerprint {
                 return joined.field.clone();
             }
         }
@@ -55,8 +56,8 @@ mod tests {
     fn each_combination_gets_its_own_field_also_once_all_places_are_taken() {
         let policies = Policies::default();
         for number in (0..2_000u64).chain(0..2_000) {
-            let items = [number / 50, number % 50];
-            assert_eq!(policies.get(&items, || number.into()), number.to_string());
+            let fingerprint = fastrand::Rng::with_seed(number).u64(..);
+            assert_eq!(policies.get(fingerprint, || number.into()), number.to_string());
         }
     }
 }

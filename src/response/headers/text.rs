@@ -33,6 +33,11 @@ impl Text {
         self.length = end;
     }
 
+    #[inline(always)]
+    pub(super) fn push_number(&mut self, number: u64) {
+        self.push(itoa::Buffer::new().format(number).as_bytes());
+    }
+
     #[cold]
     fn push_on_heap(&mut self, piece: &[u8]) {
         self.heap.extend_from_slice(self.stack.get(..self.length).unwrap_or_default());
