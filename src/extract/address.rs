@@ -85,7 +85,7 @@ impl Resolver {
     }
 
     /// Goes left from the peer for as long as each hop is trusted to name the one before it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn client(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<Network> {
         let peer = || peer(extensions).map(Network::of_socket);
         match &self.trust {

@@ -37,7 +37,7 @@ impl ForwardedHeader {
 
     /// Reads hops, nearest first, until one is not `trusted` or cannot be read. Returns the last that
     /// it has read.
-    #[inline]
+    #[inline(always)]
     pub(super) fn walk(
         &self,
         headers: &HeaderMap,
@@ -65,6 +65,11 @@ impl ForwardedHeader {
         {
             return Some(Some(Network::v4(address)));
         }
+        self.parse_hop(line)
+    }
+
+    #[inline(never)]
+    fn parse_hop(&self, line: &mut &[u8]) -> Option<Option<Network>> {
         let element = pop_piece(line, b',')?;
         Some(match self.syntax {
             Syntax::List => address(element),

@@ -1,6 +1,11 @@
 //! A request without its body.
 
-use std::{borrow::Cow, cell::OnceCell, fmt, net::IpAddr};
+use std::{
+    borrow::Cow,
+    cell::{Cell, OnceCell},
+    fmt,
+    net::IpAddr,
+};
 
 use http::{Extensions, HeaderMap, Method, Request, Uri, header::HOST};
 
@@ -22,8 +27,10 @@ pub struct RequestView<'a> {
     extensions: &'a Extensions,
     resolver: &'a Resolver,
     // These are worked out at most once, however many rules ask.
-    client: OnceCell<Option<Network>>,
-    paths: OnceCell<(&'a str, Cow<'a, str>)>,
+    client: Cell<Option<Option<Network>>>,
+    path: Cell<Option<&'a str>>,
+    /// It is set with `path`, unless that may be taken as it is.
+    normal_path: OnceCell<Cow<'a, str>>,
     host: OnceCell<Cow<'a, str>>,
 }
 
@@ -36,8 +43,9 @@ impl<'a> RequestView<'a> {
             headers: request.headers(),
             extensions: request.extensions(),
             resolver,
-            client: OnceCell::new(),
-            paths: OnceCell::new(),
+            client: Cell::new(None),
+            path: Cell::new(None),
+            normal_path: OnceCell::new(),
             host: OnceCell::new(),
         }
     }
@@ -90,24 +98,25 @@ impl<'a> RequestView<'a> {
     #[inline(always)]
     pub(crate) fn network(&self) -> Option<Network> {
         if let Some(client) = self.client.get() {
-            return *client;
+            return client;
         }
-        // `get_or_init` would treat the first read as rare, and most requests make only one.
         let client = self.resolver.client(self.headers, self.extensions);
-        _ = self.client.set(client);
+        self.client.set(Some(client));
         client
     }
 
     /// The path as it was sent, and normalised.
     #[inline]
     pub(crate) fn paths(&self) -> (&str, &str) {
-        let (raw, normal) = self.paths.get().unwrap_or_else(|| {
-            // What `get_or_init` runs is treated as rare, and most requests read the path once.
+        let raw = self.path.get().unwrap_or_else(|| {
             let raw = self.path();
-            let paths = (raw, normal::path(raw));
-            self.paths.get_or_init(|| paths)
+            self.path.set(Some(raw));
+            if !normal::is_plain_path(raw) {
+                _ = self.normal_path.set(normal::path(raw));
+            }
+            raw
         });
-        (raw, normal)
+        (raw, self.normal_path.get().map_or(raw, |normal| normal))
     }
 
     /// The normalised host, which is empty if the request names none.

@@ -7,15 +7,21 @@ use percent_encoding::percent_decode_str;
 /// The path with its percent-encoding, empty segments and dot segments resolved.
 #[inline]
 pub(crate) fn path(path: &str) -> Cow<'_, str> {
+    if is_plain_path(path) { path.into() } else { resolve(path) }
+}
+
+/// Whether the path has no `%`, and no segment that is empty or starts with a dot. It is then its own normal form.
+#[inline]
+pub(crate) fn is_plain_path(path: &str) -> bool {
     let mut previous = 0;
     for &byte in path.as_bytes() {
         // Letters and digits, which come after `/`, need only the first comparison.
         if byte <= b'/' && (byte == b'%' || previous == b'/' && byte >= b'.') {
-            return resolve(path);
+            return false;
         }
         previous = byte;
     }
-    if previous == b'/' && path.len() > 1 { resolve(path) } else { path.into() }
+    previous != b'/' || path.len() == 1
 }
 
 fn resolve(path: &str) -> Cow<'_, str> {

@@ -1,4 +1,4 @@
-//! The reservations that a running request holds, and how its response settles them.
+//! The checks that a running request holds, and how its response settles them.
 
 use std::{
     fmt,
@@ -62,7 +62,7 @@ impl Hold {
         self.0.is_none()
     }
 
-    /// Runs the user's code. A panic there drops the reservations as it unwinds, and so counts as a failure
+    /// Runs the user's code. A panic there drops the checks as it unwinds, and so counts as a failure
     /// wherever it is caught.
     #[inline(always)]
     pub(super) fn around<T>(&mut self, run: impl FnOnce() -> T) -> T {

@@ -3,9 +3,8 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use super::{
-    check::{Check, Status},
+    check::{Check, Paid, Status},
     limit::Limit,
-    reservation::Paid,
 };
 use crate::{
     algorithm::{Action, Issued, Kind, OpResult, Operation, Past},

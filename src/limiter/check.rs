@@ -7,7 +7,6 @@ use smallvec::SmallVec;
 use super::{
     adaptive::Start,
     limit::{Limit, Rank, Tier, Traits},
-    reservation::Paid,
     wait_queue::QueueId,
 };
 use crate::{
@@ -49,6 +48,18 @@ pub(super) enum Status {
     Refused(Reason),
     /// It holds nothing, and does not stand in the request's way: another limit does.
     Withdrawn,
+}
+
+/// Where a charge went, and so where it is settled.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Paid {
+    /// Nothing is held: it has not been charged, or has been settled.
+    #[default]
+    Nothing,
+    /// The rule's table in this process.
+    Table,
+    /// A shared limit, as the check's [`Payment`] says.
+    Remote,
 }
 
 /// Where a key stands after a check. Times are nanoseconds from then.
@@ -165,7 +176,7 @@ impl<'a> Check<'a> {
         read: impl FnOnce(&mut KeyRef<'a>) -> Result<(), E>,
     ) -> Result<(), E> {
         read(&mut self.key)?;
-        self.id = Id::of(&self.key);
+        self.set_id(Id::of(&self.key));
         Ok(())
     }
 
@@ -173,13 +184,21 @@ impl<'a> Check<'a> {
     #[inline(always)]
     pub(crate) fn share_key(&mut self, other: &Self) {
         self.key.copy_from(&other.key);
-        self.id = other.id;
+        self.set_id(other.id);
     }
 
     #[inline(always)]
     pub(crate) fn set_key(&mut self, key: Key) {
-        self.id = Id::of(&key);
+        self.set_id(Id::of(&key));
         self.key.set(key);
+    }
+
+    #[inline(always)]
+    fn set_id(&mut self, id: Id) {
+        self.id = id;
+        if !self.traits.is_shared {
+            self.limit.table.prefetch(id);
+        }
     }
 
     /// Works out the quota and the cost, once the key is known.

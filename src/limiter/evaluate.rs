@@ -8,9 +8,8 @@ use std::task::{Context, Poll, Waker};
 use tokio::sync::oneshot;
 
 use super::{
-    check::{Balance, Check, Status},
+    check::{Balance, Check, Paid, Status},
     limit::Rank,
-    reservation::Paid,
     store_call::StoreCall,
 };
 use crate::{

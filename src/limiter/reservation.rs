@@ -3,24 +3,15 @@
 //! Dropping a check gives its charge back, unless it was committed. A committed one is settled exactly once, at the
 //! latest when it is dropped.
 
-use super::{adaptive::Start, check::Check};
+use super::{
+    adaptive::Start,
+    check::{Check, Paid},
+};
 use crate::{
     algorithm::{Action, Kind, Operation},
     clock::Now,
     remote::Payment,
 };
-
-/// Where a charge went, and so where it is settled.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Paid {
-    /// Nothing is held: it has not been charged, or has been settled.
-    #[default]
-    Nothing,
-    /// The rule's table in this process.
-    Table,
-    /// A shared limit, as the check's [`Payment`] says.
-    Remote,
-}
 
 /// How a request ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

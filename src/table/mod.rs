@@ -10,6 +10,7 @@ mod cell;
 mod entry;
 mod id;
 mod packed;
+mod prefetch;
 mod records;
 mod state_cell;
 mod stripe;

@@ -9,12 +9,10 @@ use super::cell::{Cell, Class, Tag};
 /// Eviction takes the best of this many keys that were never refused, among at most `SEARCH` places.
 const SAMPLE: usize = 8;
 const SEARCH: usize = 512;
-/// Stripes of up to this many places are taken to be in the processor's cache.
-const CACHED: usize = 32;
 
 #[derive(Debug)]
 pub(crate) struct Stripe<C: Cell> {
-    cells: HashTable<C>,
+    pub(super) cells: HashTable<C>,
     pub(super) shared: C::Shared,
     /// The place at which the sweep goes on.
     cursor: usize,
@@ -38,12 +36,6 @@ impl<C: Cell> Stripe<C> {
     /// The key's cell, and what the cells share.
     #[inline(always)]
     pub(crate) fn find(&mut self, tag: Tag) -> (Option<&mut C>, &mut C::Shared) {
-        // A key lies in or next to its first place. Reading that one now makes a big table's two cache
-        // misses overlap, where the search would have the second wait for the first.
-        if self.cells.num_buckets() > CACHED {
-            let first = self.cells.get_bucket(tag.hash() as usize & (self.cells.num_buckets() - 1));
-            std::hint::black_box(first.map(|cell| cell.tag().position()));
-        }
         (self.cells.find_mut(tag.hash(), |cell| cell.tag() == tag), &mut self.shared)
     }
 

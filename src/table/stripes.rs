@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::{
     cell::{Cell, Class, Tag},
     id::Id,
+    prefetch::{MapAddress, prefetch},
     stripe::Stripe,
 };
 use crate::{
@@ -45,8 +46,23 @@ const WARN_EVERY: u64 = 60 * SECOND;
 #[repr(align(128))]
 struct CachePadded<T>(T);
 
-/// Made at first use, so that a rule with few keys takes little room.
-type LazyStripe<C> = OnceLock<Box<CachePadded<Mutex<Stripe<C>>>>>;
+#[derive(Debug)]
+struct LazyStripe<C: Cell> {
+    /// Made at first use, so that a rule with few keys takes little room.
+    made: OnceLock<Box<CachePadded<Mutex<Stripe<C>>>>>,
+    map: MapAddress,
+}
+
+impl<C: Cell> LazyStripe<C> {
+    fn new() -> Self {
+        Self { made: OnceLock::new(), map: MapAddress::default() }
+    }
+
+    #[inline(always)]
+    fn get(&self) -> Option<&CachePadded<Mutex<Stripe<C>>>> {
+        self.made.get().map(|stripe| &**stripe)
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Stripes<C: Cell> {
@@ -104,7 +120,10 @@ impl<C: Cell> Stripes<C> {
     ) -> R {
         let mut stripe = self.stripe(id).lock();
         let (output, gained) = edit(&mut stripe);
-        self.add_weight(gained);
+        if gained != 0 {
+            self.weight.0.fetch_add(gained as usize, Relaxed);
+            self.lazy_stripe(id).map.note(&stripe.cells);
+        }
         drop(stripe);
         if gained > 0 {
             self.evict_to_cap(id, now);
@@ -147,7 +166,7 @@ impl<C: Cell> Stripes<C> {
 
     /// Sweeps every stripe, and says whether no key is left.
     pub(crate) fn purge(&self, now: u64) -> bool {
-        for stripe in self.stripes.get().into_iter().flatten().filter_map(OnceLock::get) {
+        for stripe in self.stripes.get().into_iter().flatten().filter_map(LazyStripe::get) {
             let mut stripe = stripe.0.lock();
             self.weight.0.fetch_sub(stripe.sweep(now, usize::MAX).freed, Relaxed);
         }
@@ -171,13 +190,6 @@ impl<C: Cell> Stripes<C> {
     }
 
     #[inline(always)]
-    fn add_weight(&self, gained: isize) {
-        if gained != 0 {
-            self.weight.0.fetch_add(gained as usize, Relaxed);
-        }
-    }
-
-    #[inline(always)]
     fn stripes(&self) -> &[LazyStripe<C>] {
         self.stripes.get_or_init(|| {
             // Enough for threads to miss each other, and for one stripe's growth to be a short pause.
@@ -188,10 +200,25 @@ impl<C: Cell> Stripes<C> {
     }
 
     #[inline(always)]
-    fn stripe(&self, id: Id) -> &Mutex<Stripe<C>> {
+    fn lazy_stripe(&self, id: Id) -> &LazyStripe<C> {
         let stripes = self.stripes();
-        let stripe = &stripes[(id.0 >> 48) as usize & (stripes.len() - 1)];
-        &stripe.get_or_init(|| Box::new(CachePadded(Stripe::new().into()))).0
+        &stripes[(id.0 >> 48) as usize & (stripes.len() - 1)]
+    }
+
+    #[inline(always)]
+    fn stripe(&self, id: Id) -> &Mutex<Stripe<C>> {
+        &self.lazy_stripe(id).made.get_or_init(|| Box::new(CachePadded(Stripe::new().into()))).0
+    }
+
+    /// Starts to load what an [`edit`](Self::edit) of this key will read.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, id: Id) {
+        let lazy = self.lazy_stripe(id);
+        if let Some(stripe) = lazy.get() {
+            lazy.map.prefetch::<C>(Tag::of(id).hash());
+            prefetch(std::ptr::from_ref(stripe).addr());
+            prefetch(std::ptr::from_ref(stripe).addr() + 64);
+        }
     }
 
     fn is_over_cap(&self) -> bool {

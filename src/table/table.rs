@@ -134,6 +134,12 @@ impl Table {
         with_stripes!(self, stripes => stripes.is_empty())
     }
 
+    /// Starts to load the key's memory, which a check will soon need.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, id: Id) {
+        with_stripes!(self, stripes => stripes.prefetch(id));
+    }
+
     /// Does `operation` on the key's state.
     pub(crate) fn apply(&self, id: Id, operation: &Operation, now: Now) -> OpResult {
         self.edit(id, &operation.params, now, |entry, now| entry.apply(operation, now))

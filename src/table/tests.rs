@@ -17,7 +17,7 @@ fn params(kind: Kind, quota: Quota) -> Params {
 }
 
 fn id(key: u32) -> Id {
-    Id::of(&key.into())
+    Id::of(&crate::Key::from(key))
 }
 
 fn take(table: &Table, key: u32, params: Params) -> OpResult {

@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-use super::text::Text;
+use super::text::{Piece, Text};
 use crate::{clock::SECOND, limiter::Tier};
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -41,8 +41,8 @@ pub(super) fn policy(name: &[u8], tier: &Tier) -> HeaderValue {
 }
 
 /// What an item of `RateLimit` starts with, for the rule with this quoted `name`.
-pub(super) fn state_start(name: &[u8], is_draft_12: bool) -> Box<[u8]> {
-    [SEPARATOR, name, if is_draft_12 { b";a=" } else { b";r=" }].concat().into()
+pub(super) fn state_start(name: &[u8], is_draft_12: bool) -> Piece {
+    Piece::new(&[SEPARATOR, name, if is_draft_12 { b";a=" } else { b";r=" }].concat())
 }
 
 /// Adds an item to the text of `RateLimit`. `next` is the nanoseconds until there is more than `remaining`,
@@ -50,16 +50,17 @@ pub(super) fn state_start(name: &[u8], is_draft_12: bool) -> Box<[u8]> {
 #[inline(always)]
 pub(super) fn push_state(
     text: &mut Text,
-    start: &[u8],
+    start: &Piece,
     remaining: u64,
     next: Option<u64>,
     is_draft_12: bool,
 ) {
-    text.push(start);
-    text.push_number(remaining.min(MAX_NUMBER));
-    if let Some(next) = next {
-        push_number(text, if is_draft_12 { b";w=" } else { b";t=" }, next.div_ceil(SECOND));
-    }
+    let label = if is_draft_12 { b";w=" } else { b";t=" };
+    text.push_numbers(
+        start,
+        remaining.min(MAX_NUMBER),
+        next.map(|next| (label, next.div_ceil(SECOND))),
+    );
 }
 
 pub(super) fn push_item(list: &mut Text, item: &[u8]) {
@@ -73,10 +74,8 @@ pub(super) fn list(items: &Text) -> HeaderValue {
     value(items.bytes().get(SEPARATOR.len()..).unwrap_or_default())
 }
 
-#[inline(always)]
-fn push_number(text: &mut Text, label: &[u8; 3], number: u64) {
-    text.push(label);
-    text.push_number(number.min(MAX_NUMBER));
+fn push_number(text: &mut Text, label: &[u8], number: u64) {
+    text.push_number(label, number.min(MAX_NUMBER));
 }
 
 /// All that is passed here is visible ASCII, or was a header value before.

@@ -13,7 +13,7 @@ pub(super) use self::ietf::value;
 pub(crate) use self::policies::Policies;
 use self::{
     policies::Fingerprint,
-    text::Text,
+    text::{Piece, Text},
     x_ratelimit::{XRateLimit, slack},
 };
 use crate::{
@@ -27,7 +27,7 @@ use crate::{
 pub(crate) struct RuleText {
     name: Box<[u8]>,
     /// The start of its item in `RateLimit`.
-    state_start: Box<[u8]>,
+    state_start: Piece,
     /// The policy of each of the limit's tiers.
     policies: Box<[(Fingerprint, HeaderValue)]>,
 }
