@@ -47,6 +47,8 @@ impl Reason {
     pub(crate) fn title(self) -> &'static str {
         match self {
             Self::Impossible => "The request can never fit its quota",
+            Self::Blocked => "The client is blocked for now",
+            Self::InFlight => "Too many requests are in flight",
             _ if self.is_unavailable() => "The service's capacity is reduced for now",
             _ => "The quota is used up",
         }
@@ -187,7 +189,7 @@ pub struct Refusal {
     pub(crate) reason: Reason,
     pub(crate) retry_after: Option<Duration>,
     verdict: Box<Verdict>,
-    /// The status and the message, if the reason is [`Reason::Rejected`].
+    /// The status and the message, if they are not the reason's usual ones.
     rejection: Option<Box<(StatusCode, Cow<'static, str>)>>,
     pub(crate) responder: Option<Responder>,
 }
@@ -223,6 +225,10 @@ impl Refusal {
             rejection: Some(Box::new((status, message))),
             ..Self::new(Reason::Rejected, None, Verdict::default())
         }
+    }
+
+    pub(crate) fn saying(self, message: &'static str) -> Self {
+        Self { rejection: Some(Box::new((self.status(), message.into()))), ..self }
     }
 
     pub(crate) fn answered_by(self, responder: Option<Responder>) -> Self {

@@ -28,6 +28,10 @@ pub struct Check {
     /// Accept keys that a client can invent, because an outer layer has checked them
     #[arg(long)]
     allow_invented_keys: bool,
+
+    /// Accept costs that a client can choose, because the handler holds it to them
+    #[arg(long)]
+    allow_invented_costs: bool,
 }
 
 pub fn run(options: &Check, out: &mut dyn Write) -> anyhow::Result<()> {
@@ -52,6 +56,7 @@ pub fn run(options: &Check, out: &mut dyn Write) -> anyhow::Result<()> {
 
     let mut lints = rules.lint();
     lints.retain(|lint| !(options.allow_invented_keys && lint.kind == LintKind::InventedKey));
+    lints.retain(|lint| !(options.allow_invented_costs && lint.kind == LintKind::InventedCost));
     if !lints.is_empty() {
         let list: String = lints.iter().map(|lint| format!("\n- {lint}")).collect();
         bail!("{file} loads, but has {}:{list}", counted(lints.len() as u64, "problem"));

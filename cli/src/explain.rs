@@ -108,11 +108,18 @@ fn request(options: &Explain) -> anyhow::Result<Request<()>> {
 
 fn describe(rule: &Rule, explained: &RuleExplanation) -> (&'static str, String) {
     match &explained.effect {
-        Effect::Charged { keys, plan, quota, cost, .. } => {
+        Effect::Charged { keys, plan, quota, cost, period, has_unreadable_anchor, .. } => {
             let keys: Vec<_> = keys.iter().map(ToString::to_string).collect();
             let quota = quota.map_or_else(|| limits::describe(rule), limits::describe_quota);
             let plan = plan.as_ref().map(|plan| format!(" (plan {plan})")).unwrap_or_default();
-            let details = format!("key {}; quota {quota}{plan}; cost {cost}", keys.join(" and "));
+            let mut details = format!("key {}; quota {quota}{plan}; cost {cost}", keys.join(" and "));
+            if let Some(period) = period {
+                let [start, end] = [period.start, period.end].map(humantime::format_rfc3339_seconds);
+                details += &format!("; period {start} to {end}");
+            }
+            if *has_unreadable_anchor {
+                details += " (the anchor is no date or time, so it is left out)";
+            }
             (if explained.shadow { "in shadow" } else { "yes" }, details)
         }
         Effect::Skipped(why) => ("no", why.clone()),

@@ -45,6 +45,11 @@ pub(crate) trait AlgorithmState: Default {
         0
     }
 
+    /// The time since the last charge, if the state was last written `idle` ago.
+    fn since_last_charge(&self, idle: u64) -> u64 {
+        idle
+    }
+
     /// Adds as much of a past charge as would still count.
     fn backdate(&mut self, _params: &Params, _charge: PastCharge, _now: u64) {}
 

@@ -30,15 +30,53 @@ pub(crate) enum Anchor {
     Instant(Timestamp),
 }
 
+#[derive(Debug, Clone, Copy, thiserror::Error)]
+#[error(
+    "an anchor is a day of the month, a date like 2031-05-17, that with a time and perhaps an offset, or the \
+     seconds or milliseconds since 1970"
+)]
+pub(crate) struct NotAnAnchor;
+
 impl Anchor {
-    /// Reads `2031-05-17`, `2031-05-17T09:30:00`, the same with `Z` or an offset, or seconds since 1970.
-    pub(crate) fn parse(text: &[u8]) -> Option<Self> {
-        let text = str::from_utf8(text).ok().filter(|text| text.len() <= 64)?.trim();
-        match text.parse() {
-            Ok(seconds) => Timestamp::from_second(seconds).map(Self::Instant),
-            Err(_) => text.parse().map(Self::Instant).or_else(|_| text.parse().map(Self::Local)),
+    pub(crate) fn parse(text: &[u8]) -> Result<Self, NotAnAnchor> {
+        let text = str::from_utf8(text).ok().filter(|text| text.len() <= 80).ok_or(NotAnAnchor)?;
+        let text = text.trim().trim_matches('"');
+        // Only a time has a fraction. `15.06` is no day.
+        let whole = text
+            .split_once('.')
+            .filter(|(whole, _)| whole.len() > 2)
+            .map_or(text, |(whole, _)| whole);
+        let is_number = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+        if is_number { whole.parse().ok().and_then(Self::of_number) } else { Self::of_date(text) }
+            .ok_or(NotAnAnchor)
+    }
+
+    /// A number's size tells its unit. Each range of times is the years from 1973 to 2286, so a number outside of
+    /// them, such as 20260615, is more likely a mistake than a time.
+    fn of_number(number: i64) -> Option<Self> {
+        if let 1..=31 = number {
+            return Some(Self::Local(date(1970, 1, number as i8).at(0, 0, 0, 0)));
         }
-        .ok()
+        let mut readings =
+            [1, 1_000, 1_000_000, 1_000_000_000].into_iter().map(|per_second| number / per_second);
+        let seconds = readings.find(|seconds| (100_000_000..10_000_000_000).contains(seconds))?;
+        Timestamp::from_second(seconds).ok().map(Self::Instant)
+    }
+
+    /// Reads ISO 8601 and RFC 2822. SQL, Ruby and Go put a space before the offset, or write `UTC`.
+    fn of_date(text: &str) -> Option<Self> {
+        let instant = |text: &str| text.parse().ok().map(Self::Instant);
+        let spaced = || match text.split(' ').collect::<Vec<_>>()[..] {
+            [date, time, "UTC" | "GMT" | "Z"] => instant(&format!("{date}T{time}Z")),
+            [date, "UTC" | "GMT"] => instant(&format!("{date}T00:00Z")),
+            [date, time, offset] | [date, time, offset, _] => {
+                instant(&format!("{date}T{time}{offset}"))
+            }
+            _ => None,
+        };
+        let mailed =
+            || jiff::fmt::rfc2822::parse(text).ok().map(|time| Self::Instant(time.timestamp()));
+        instant(text).or_else(|| text.parse().ok().map(Self::Local)).or_else(spaced).or_else(mailed)
     }
 }
 

@@ -22,26 +22,38 @@ impl<A: AlgorithmState> KeyState<A> {
     /// the state has changed by more than the passing of time.
     #[inline(always)]
     pub(crate) fn run(&mut self, operation: &Operation, now: u64) -> (OpResult, bool) {
+        let idle = self.idle_for(now);
         let stepped_back = self.advance(&operation.params, operation.keeps_longer_period(), now);
-        let (result, changed) = self.decide(operation, None, now);
+        let (result, changed) = self.decide(operation, None, idle, now);
         (result, changed || stepped_back)
     }
 
-    /// Does any operation on a state that is up to date, and says the same.
+    /// The time since the state was last written; 0 if it is new.
+    #[inline(always)]
+    pub(super) fn idle_for(&self, now: u64) -> u64 {
+        if self.stamp == 0 && self.algorithm.counted_after(0) == 0 {
+            0
+        } else {
+            now.saturating_sub(self.stamp)
+        }
+    }
+
+    /// Does any operation on a state that is up to date, and says the same. It had been [idle](Self::idle_for) until now.
     pub(super) fn run_with(
         &mut self,
         operation: &Operation,
         extras: &mut Extras,
+        idle: u64,
         now: u64,
     ) -> (OpResult, bool) {
         if let Action::Take | Action::Probe | Action::Peek = operation.action {
-            return self.decide(operation, Some(extras), now);
+            return self.decide(operation, Some(extras), idle, now);
         }
         let ticket = Ticket { at: now / 1_000, ..Ticket::default() };
         let mut result = OpResult { allowed: true, ticket, ..OpResult::default() };
         self.amend(operation, extras, &mut result, now);
         result.wait = self.blocked;
-        self.describe(&operation.params, extras.grant.left(), &mut result, now);
+        self.describe(&operation.params, Some(&extras.grant), &mut result, now);
         (result, operation.action != Action::Merge)
     }
 
@@ -62,6 +74,7 @@ impl<A: AlgorithmState> KeyState<A> {
         &mut self,
         operation: &Operation,
         mut extras: Option<&mut Extras>,
+        idle: u64,
         now: u64,
     ) -> (OpResult, bool) {
         let Operation { ref params, action, mut cost, need, max_wait } = *operation;
@@ -84,11 +97,12 @@ impl<A: AlgorithmState> KeyState<A> {
             result.ticket.position = self.algorithm.spend(params, cost, wait, now);
             changed = true;
         } else if !allowed && params.block_for > 0 && self.blocked == 0 {
-            result.block_started = self.start_block(operation, extras.as_deref_mut(), wait, now);
+            result.block_started =
+                self.start_block(operation, extras.as_deref_mut(), [wait, idle], now);
             changed |= result.block_started;
         }
         result.wait = wait.max(self.blocked);
-        self.describe(params, extras.map_or(0, |extras| extras.grant.left()), &mut result, now);
+        self.describe(params, extras.map(|extras| &extras.grant), &mut result, now);
         (result, changed)
     }
 
@@ -108,13 +122,13 @@ impl<A: AlgorithmState> KeyState<A> {
         }
     }
 
-    /// Blocks a key that was refused for `wait`, and says whether it did. The block lasts at least that long, so
-    /// that a try in between cannot start another one which outlasts the first refusal's `Retry-After`.
+    /// Blocks a key that was refused for `wait`, and says whether it did. The block runs from the charge that used up
+    /// the quota. It lasts at least for the wait, so that a try in between cannot start another one which outlasts the first refusal's `Retry-After`.
     fn start_block(
         &mut self,
         operation: &Operation,
         extras: Option<&mut Extras>,
-        wait: u64,
+        [wait, idle]: [u64; 2],
         now: u64,
     ) -> bool {
         let Operation { ref params, action, need, max_wait, .. } = *operation;
@@ -122,9 +136,15 @@ impl<A: AlgorithmState> KeyState<A> {
         let extras = extras.unwrap_or(&mut none);
         let spare = extras.grant.left() + extras.pending.count;
         let refused_without_pending = self.wait_with_spare(params, need, spare, now) > 0;
-        let starts = action != Action::Peek && max_wait == 0 && refused_without_pending;
+        let starts = action != Action::Peek
+            && max_wait == 0
+            && refused_without_pending
+            && need <= params.burst;
         if starts {
-            let time = params.block_after(extras.blocks.count).max(wait);
+            // Slots are used up for as long as they are held.
+            let served =
+                if params.kind == Kind::Slots { 0 } else { self.algorithm.since_last_charge(idle) };
+            let time = params.block_after(extras.blocks.count).saturating_sub(served).max(wait);
             self.block(params, extras, (time, 1), serial(), now);
         }
         starts
@@ -230,15 +250,28 @@ impl<A: AlgorithmState> KeyState<A> {
         }
     }
 
-    /// Fills in what is left, of which `granted` is a grant's.
+    /// Fills in what is left, with what is left of the `grant`.
     #[inline(always)]
-    pub(super) fn describe(&self, params: &Params, granted: u64, result: &mut OpResult, now: u64) {
+    pub(super) fn describe(
+        &self,
+        params: &Params,
+        grant: Option<&Grant>,
+        result: &mut OpResult,
+        now: u64,
+    ) {
         result.blocked = self.blocked > 0;
         (result.remaining, result.next) = match result.blocked {
             true => (0, result.wait.max(self.blocked)),
             false => {
                 let (remaining, next) = self.algorithm.left(params, now);
-                (remaining.saturating_add(granted), next)
+                match grant.filter(|grant| grant.left() > 0) {
+                    // A full quota gains nothing, so the next change is the grant's end.
+                    Some(grant) if next == 0 => {
+                        (remaining.saturating_add(grant.left()), grant.until.saturating_sub(now))
+                    }
+                    Some(grant) => (remaining.saturating_add(grant.left()), next),
+                    None => (remaining, next),
+                }
             }
         };
         result.full_in = self.algorithm.full_in(params, now).max(self.blocked);

@@ -169,6 +169,10 @@ impl AlgorithmState for Log {
         missing > 0
     }
 
+    fn since_last_charge(&self, _idle: u64) -> u64 {
+        self.entries.back().map_or(0, |&(at, _)| self.time.saturating_sub(at))
+    }
+
     fn counted_after(&self, elapsed: u64) -> u64 {
         if self.until_gone(self.entries.back(), self.period) > elapsed { self.total } else { 0 }
     }

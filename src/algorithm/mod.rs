@@ -31,7 +31,7 @@ mod with_ledger;
 pub(crate) use self::{
     algorithm_state::AlgorithmState,
     bucket::Bucket,
-    calendar::{Anchor, Calendar},
+    calendar::{Anchor, Calendar, NotAnAnchor},
     key_state::KeyState,
     ledger::{CHARGED, Ledger, REFUNDED},
     operation::{Action, Issued, OpResult, Operation, Past, Ticket},

@@ -147,6 +147,9 @@ impl Params {
             }
             _ if quota.is_unlimited() => (u64::MAX, 1_000, 1_000),
             _ if quota.period().is_zero() => return Err(("limit", "the period is zero")),
+            (Kind::Fixed, _) if quota.count() == 0 && quota.is_long() => {
+                (0, 0, width(Kind::Fixed, quota)?)
+            }
             _ if quota.count() == 0 => (0, 1_000, 1_000),
             _ if quota.count() > MAX_COUNT => return Err(("limit", "the count is above 2^53")),
             _ if quota.burst_size() == 0 => {
@@ -208,7 +211,7 @@ impl Params {
     }
 
     /// The start and the end of the window that holds `time`.
-    pub(super) fn window_at(&self, time: u64) -> [u64; 2] {
+    pub(crate) fn window_at(&self, time: u64) -> [u64; 2] {
         match self.calendar() {
             Some(calendar) => calendar.starts(self.width(), time, [0, 1]),
             None => [time - time % self.width(), self.end_of_window(time)],
@@ -254,6 +257,13 @@ impl Params {
     #[inline(always)]
     pub(crate) fn can_hold(&self, need: u64) -> bool {
         need.max(1) <= self.burst
+    }
+
+    /// Whether only the key's state can tell if `need` is there. Under a long fixed window, a grant makes room for
+    /// more than the limit. Any other limit refuses that at once, so that `0/s` never asks a store.
+    #[inline(always)]
+    pub(crate) fn may_pass(&self, need: u64) -> bool {
+        self.can_hold(need) || need > 0 && self.kind == Kind::Fixed && self.is_long()
     }
 
     /// The nanoseconds in which a bucket refills `tokens`.

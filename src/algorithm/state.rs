@@ -231,8 +231,8 @@ impl State {
     #[inline]
     pub(crate) fn describe(&self, params: &Params, result: &mut OpResult, now: u64) {
         let (state, extras) = self.parts();
-        let granted = extras.map_or(0, |extras| extras.grant.left());
-        each!(state, it => it.describe(params, granted, result, now), _ => {});
+        let grant = extras.map(|extras| &extras.grant);
+        each!(state, it => it.describe(params, grant, result, now), _ => {});
     }
 
     /// The time from which the state can be forgotten.

@@ -80,6 +80,7 @@ impl AlgorithmState for Window {
         let left = self.end.saturating_sub(now / 1_000);
         let room = params.burst.saturating_sub(need);
         let wait = match room.checked_sub(self.count) {
+            _ if need > params.burst && params.kind == Kind::Fixed => left,
             Some(room) if self.last <= room || self.nearest <= self.reach(room, self.last) => 0,
             Some(room) => left.saturating_sub(self.reach(room, self.last)),
             None if params.kind == Kind::Fixed => left,
@@ -119,7 +120,7 @@ impl AlgorithmState for Window {
     #[inline(always)]
     fn left(&self, params: &Params, now: u64) -> (u64, u64) {
         let remaining = params.burst.saturating_sub(self.count).saturating_sub(self.weight());
-        (remaining, self.wait(params, remaining.saturating_add(1), now))
+        (remaining, self.wait(params, remaining.saturating_add(1).min(params.burst), now))
     }
 
     #[inline(always)]

@@ -68,7 +68,7 @@ impl<A: AlgorithmState> KeyState<A> {
         now: u64,
     ) -> (OpResult, bool) {
         let (params, is_merge) = (&operation.params, operation.action == Action::Merge);
-        let (mut changed, stamp) = (false, self.stamp);
+        let (mut changed, stamp, idle) = (false, self.stamp, self.idle_for(now));
         let needs_ledger = params.keeps_ledger
             || self.algorithm.has_other_period(params, now)
             || known.iter().any(|known| known.snapshot.ledger.is_some());
@@ -95,9 +95,9 @@ impl<A: AlgorithmState> KeyState<A> {
             .fold(false, |raised, known| self.merge(params, extras, known, now) | raised);
 
         let (mut result, ran) = match extras.ledger.take_if(|_| !is_merge) {
-            None => self.run_with(operation, extras, now),
+            None => self.run_with(operation, extras, idle, now),
             Some(mut ledger) => {
-                let outcome = self.run_beside(operation, extras, &mut ledger, now);
+                let outcome = self.run_beside(operation, extras, &mut ledger, idle, now);
                 extras.ledger = Some(ledger);
                 outcome
             }
@@ -128,6 +128,7 @@ impl<A: AlgorithmState> KeyState<A> {
         operation: &Operation,
         extras: &mut Extras,
         ledger: &mut Ledger,
+        idle: u64,
         now: u64,
     ) -> (OpResult, bool) {
         let Operation { ref params, action, cost, .. } = *operation;
@@ -149,7 +150,7 @@ impl<A: AlgorithmState> KeyState<A> {
         } else {
             *operation
         };
-        let (mut result, ran) = self.run_with(&operation, extras, now);
+        let (mut result, ran) = self.run_with(&operation, extras, idle, now);
 
         let time =
             if past.at > 0 { past.at.min(micros) } else { micros.saturating_sub(past.age / 1_000) };
@@ -187,7 +188,7 @@ impl<A: AlgorithmState> KeyState<A> {
         if params.kind.is_window() && !matches!(action, Action::Take | Action::Probe | Action::Peek)
         {
             self.read_ledger(params, extras, (ledger, own), now);
-            self.describe(params, extras.grant.left(), &mut result, now);
+            self.describe(params, Some(&extras.grant), &mut result, now);
         }
         let changed = ran || recovered || entered == Entered::Moved;
         if !changed && entered == Entered::Made {

@@ -120,7 +120,10 @@ fn rule(mut fields: Fields) -> Result<Rule, Problem> {
     rule = fields.set(rule, "plans", quotas, Rule::plans)?;
     rule = fields.set(rule, "overrides", quotas, Rule::overrides)?;
     rule = fields.set(rule, "timezone", plain::<String>, Rule::timezone)?;
-    rule = fields.set(rule, "anchor", parsed::<KeySource>, Rule::anchor)?;
+    rule = fields.set(rule, "anchor", anchor, |rule, anchor| match anchor {
+        Anchor::Fixed(time) => rule.anchor_at(time),
+        Anchor::From(source) => rule.anchor(source),
+    })?;
     rule = fields.set(rule, "shadow", plain, Rule::shadow)?;
     rule = fields.set(rule, "count", list(plain::<Counted>), Rule::count)?;
     rule = fields.set(rule, "reset_on", list(plain::<Counted>), Rule::reset_on)?;
@@ -134,6 +137,23 @@ fn rule(mut fields: Fields) -> Result<Rule, Problem> {
     rule = fields.set(rule, "max_keys", whole, Rule::max_keys)?;
     rule = fields.set(rule, "reveal_key", plain, Rule::reveal_key)?;
     fields.finish().map(|()| rule)
+}
+
+enum Anchor {
+    Fixed(String),
+    From(KeySource),
+}
+
+/// No key source starts with a digit, so a date in quotes is one too.
+fn anchor(value: Value) -> Result<Anchor, String> {
+    match value {
+        Value::Datetime(time) => Ok(Anchor::Fixed(time.to_string())),
+        Value::Integer(number) => Ok(Anchor::Fixed(number.to_string())),
+        Value::String(text) if text.trim().starts_with(|c: char| c.is_ascii_digit()) => {
+            Ok(Anchor::Fixed(text))
+        }
+        value => parsed(value).map(Anchor::From),
+    }
 }
 
 fn proxies(value: Value) -> Result<TrustedProxies, String> {

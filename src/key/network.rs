@@ -13,6 +13,9 @@ pub(crate) const IPV4_PREFIX: u8 = 32;
 /// By default IPv6 addresses are grouped by what a provider hands to one customer.
 pub(crate) const IPV6_PREFIX: u8 = 56;
 
+/// `64:ff9b:1::/48`. A site chooses where in it a client's IPv4 address lies, so no two of its addresses are grouped.
+const LOCAL_NAT64: u64 = 0x0064_ff9b_0001;
+
 /// An address and the prefix that it is grouped by. The host bits are kept so that a rule can group
 /// the address by a prefix of its own; equality ignores them.
 #[derive(Clone, Copy)]
@@ -47,19 +50,26 @@ impl Network {
         Self { high: 0, low: 0xffff << 32 | u64::from(bits), prefix: 128 }
     }
 
-    /// IPv4 is taken out of a mapped (`::ffff:0:0/96`) or NAT64 (`64:ff9b::/96`) address.
+    /// IPv4 is taken out of a mapped (`::ffff:0:0/96`) or NAT64 (`64:ff9b::/96`, `64:ff9b:1::/96`) address.
     #[inline(always)]
     fn v6(bits: u128) -> Self {
         match bits >> 32 {
-            0xffff | 0x0064_ff9b_0000_0000_0000_0000 => Self::v4(bits as u32),
-            _ => Self { high: (bits >> 64) as u64, low: bits as u64, prefix: IPV6_PREFIX.into() },
+            0xffff | 0x0064_ff9b_0000_0000_0000_0000 | 0x0064_ff9b_0001_0000_0000_0000 => {
+                Self::v4(bits as u32)
+            }
+            _ => Self { high: (bits >> 64) as u64, low: bits as u64, prefix: 0 }
+                .grouped(IPV4_PREFIX, IPV6_PREFIX),
         }
     }
 
     /// The same address, grouped by the prefix for its family.
     #[inline(always)]
     pub(super) fn grouped(self, ipv4_prefix: u8, ipv6_prefix: u8) -> Self {
-        let prefix = if self.ipv4().is_some() { 96 + ipv4_prefix } else { ipv6_prefix };
+        let prefix = match self.ipv4() {
+            Some(_) => 96 + ipv4_prefix,
+            None if self.high >> 16 == LOCAL_NAT64 => 128,
+            None => ipv6_prefix,
+        };
         Self { prefix: prefix.into(), ..self }
     }
 

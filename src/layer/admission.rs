@@ -78,7 +78,14 @@ pub(super) fn admit<B>(
     }
     if awaits_response {
         for_handler.slot = InFlightSlot::take(request, checks);
-        admission.hold = Hold::new(checks, rules, shared, for_handler.slot.clone(), now);
+        admission.hold = Hold::new(
+            checks,
+            rules,
+            shared,
+            for_handler.slot.clone(),
+            request.method().clone(),
+            now,
+        );
     } else {
         rules.write_fields(checks, now, &mut admission.fields);
     }

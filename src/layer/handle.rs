@@ -106,7 +106,9 @@ impl Handle {
                 &rules.set.view(&request),
                 &awaited,
                 names,
-                |index, key, plan, quota| rules.rules[index].limit.quota_for(key, plan, quota),
+                |index, key, plan, quota, anchor| {
+                    rules.rules[index].limit.terms_for(key, plan, quota, anchor)
+                },
             )
         }
     }

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use http::{HeaderMap, Response};
+use http::{HeaderMap, Method, Response};
 
 use super::{active_rules::ActiveRules, shared::Shared, upgrade::InFlightSlot};
 use crate::{
@@ -27,6 +27,7 @@ struct Held {
     checks: OwnedChecks,
     rules: Arc<ActiveRules>,
     shared: Arc<Shared>,
+    method: Method,
     /// When the checks were decided.
     now: Now,
     upgrade: Option<InFlightSlot>,
@@ -42,6 +43,7 @@ impl Hold {
         rules: &Arc<ActiveRules>,
         shared: &Arc<Shared>,
         upgrade: Option<InFlightSlot>,
+        method: Method,
         now: Now,
     ) -> Self {
         let checks = checks.iter_mut().map(Check::detach).collect();
@@ -50,6 +52,7 @@ impl Hold {
             checks,
             rules,
             shared,
+            method,
             now,
             upgrade,
             ending: None,
@@ -148,7 +151,7 @@ impl Held {
             if !is_counted {
                 check.note_refund(cost);
             }
-            if selector.reset_on.as_ref().is_some_and(|reset_on| reset_on.lists(ending)) {
+            if selector.resets_on(&self.method, ending) {
                 check.reset_key();
             }
         }

@@ -1,8 +1,8 @@
 //! Chooses the response to a request that does not pass: a rule's own, the callback's, or the usual one.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use http::Response;
+use http::{Method, Response, header::ACCESS_CONTROL_REQUEST_METHOD};
 
 use super::{
     active_rules::ActiveRules,
@@ -56,7 +56,7 @@ pub(super) fn refusal(
             plain::refusal(
                 reason,
                 match labels[..] {
-                    [only] if reason != Reason::Impossible && !reason.is_unavailable() => {
+                    [only] if matches!(reason, Reason::Exhausted | Reason::InFlight) => {
                         rules.rules[only].problem.get_or_init(problem).clone()
                     }
                     _ => problem(),
@@ -108,9 +108,24 @@ fn finish(
     request: &RequestView<'_>,
     mut response: Response<RefusalBody>,
 ) -> Response<RefusalBody> {
+    if request.method() == Method::OPTIONS {
+        warn_of_preflight(layer, request);
+    }
     plain::fit_to_method(&mut response, request.method());
     if layer.is_route {
         response.extensions_mut().insert(RefusedByRoute(Arc::as_ptr(&layer.shared).addr()));
     }
     response
+}
+
+#[cold]
+fn warn_of_preflight(layer: &LayerRules, request: &RequestView<'_>) {
+    if request.headers().contains_key(ACCESS_CONTROL_REQUEST_METHOD)
+        && !layer.shared.warned_of_preflight.swap(true, Relaxed)
+    {
+        tracing::warn!(
+            "a CORS preflight was refused, which a browser shows only as a CORS error; put the `CorsLayer` outside \
+             the rate limit, or add `{{ methods = \"OPTIONS\" }}` to `exempt`"
+        );
+    }
 }

@@ -56,6 +56,7 @@ pub(crate) struct Shared {
     /// Whether a route's layer may refuse a request that has passed, which then needs its charges back.
     pub(super) has_routes: AtomicBool,
     pub(super) warned_of_upgrade: AtomicBool,
+    pub(super) warned_of_preflight: AtomicBool,
     pub(super) observer: Arc<Observer>,
     pub(super) reloads: Mutex<Reloads>,
     /// When a request next does some upkeep; `u64::MAX` while there is none to do.
@@ -91,6 +92,7 @@ impl Shared {
             expose_verdict,
             has_routes: false.into(),
             warned_of_upgrade: false.into(),
+            warned_of_preflight: false.into(),
             observer,
             reloads: Reloads {
                 registry,

@@ -10,7 +10,7 @@ use super::{
     wait_queue::QueueId,
 };
 use crate::{
-    algorithm::{Action, Anchor, Kind, OpResult, Operation, Params, Ticket},
+    algorithm::{Action, Anchor, Kind, NotAnAnchor, OpResult, Operation, Params, Ticket},
     clock::{MILLISECOND, Now},
     decision::Reason,
     key::{Key, KeyRef},
@@ -27,12 +27,12 @@ pub(super) const BOOK_AHEAD: u64 = 100 * MILLISECOND;
 pub(crate) type OwnedChecks = SmallVec<[Check<'static>; 1]>;
 
 /// What a request asks of a limit, beside its key.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy)]
 pub(crate) struct Terms<'a> {
     pub cost: u64,
     pub plan: Option<&'a Key>,
     pub quota: Option<Quota>,
-    pub anchor: Option<Anchor>,
+    pub anchor: Result<Option<Anchor>, NotAnAnchor>,
     /// Whether it may use the reserve.
     pub priority: bool,
     /// How long it would wait, in place of the limit's `max_wait`.
@@ -213,9 +213,13 @@ impl<'a> Check<'a> {
         let max_wait = terms.max_wait.unwrap_or(max_wait);
         self.cost = if matches!(self.kind(), Kind::Slots | Kind::Breaker) { 1 } else { terms.cost };
         (self.need, self.priority, self.unlimited) = (self.cost, terms.priority, unlimited);
-        if max_wait | reserve != 0 || unlimited || terms.anchor.is_some() || self.limit.adaptive {
-            self.adjust(terms.anchor, reserve, max_wait, now);
-        } else if !self.params().can_hold(self.cost) {
+        let anchor = terms.anchor.unwrap_or_else(|problem| {
+            self.limit.reporter.unreadable_anchor(problem, now.monotonic);
+            None
+        });
+        if max_wait | reserve != 0 || unlimited || anchor.is_some() || self.limit.adaptive {
+            self.adjust(anchor, reserve, max_wait, now);
+        } else if !self.params().may_pass(self.cost) {
             self.status = Status::Refused(Reason::Impossible);
         }
         if !self.limit.earlier_tables.is_empty() {
@@ -257,9 +261,9 @@ impl<'a> Check<'a> {
             self.deadline = now.monotonic.saturating_add(max_wait);
         }
         let share = if self.limit.adaptive { self.limit.state.adaptive.share() } else { 1.0 };
-        if !self.params().can_hold(self.need) {
+        if !self.params().may_pass(self.need) {
             self.status = Status::Refused(Reason::Impossible);
-        } else if share < 1.0 {
+        } else if share < 1.0 && self.params().can_hold(self.need) {
             let part = |whole: u64| (whole as f64 * share).round() as u64;
             self.need = self.cost + part(self.need - self.cost);
             let params = self.params();
@@ -343,6 +347,17 @@ impl<'a> Check<'a> {
         self.balance.remaining.saturating_sub(self.need - self.cost)
     }
 
+    /// The most that the key may use at once. A grant raises that for as long as more than the limit is left.
+    #[inline(always)]
+    pub(crate) fn capacity(&self) -> u64 {
+        match (self.params().burst, self.remaining()) {
+            _ if self.kind() == Kind::Breaker => 0,
+            (burst, remaining) if remaining <= burst => burst,
+            (_, remaining) if self.paid != Paid::Nothing => remaining.saturating_add(self.cost),
+            (_, remaining) => remaining,
+        }
+    }
+
     /// The nanoseconds until there is more quota.
     #[inline(always)]
     pub(crate) fn next(&self) -> u64 {
@@ -420,6 +435,7 @@ impl<'a> Check<'a> {
         }
         self.status = Status::Refused(match self.kind() {
             _ if blocked => Reason::Blocked,
+            _ if self.need > self.params().burst => Reason::Impossible,
             _ if self.lowered => Reason::Shed,
             Kind::Slots => Reason::InFlight,
             Kind::Breaker => Reason::BreakerOpen,
@@ -508,7 +524,7 @@ impl<'a> Check<'a> {
     /// Counts `cost` as left again, after it was given back.
     pub(crate) fn note_refund(&mut self, cost: u64) {
         let remaining = self.balance.remaining.saturating_add(cost);
-        self.balance.remaining = remaining.min(self.params().burst);
+        self.balance.remaining = remaining.min(self.params().burst.max(self.balance.remaining));
     }
 
     /// Gives back its charge.

@@ -223,7 +223,10 @@ fn roll_back_or_queue(checks: &mut [Check<'_>], now: Now) -> Option<Wait> {
         }
     }
     let Some(refused) = checks.iter().position(Check::refuses) else {
-        return checks.iter().position(|check| check.status == Status::Booked).map(Wait::Queue);
+        let booked = checks.iter().enumerate().filter(|(_, check)| check.status == Status::Booked);
+        return booked
+            .max_by_key(|(_, check)| check.balance.wait)
+            .map(|(index, _)| Wait::Queue(index));
     };
     let booked = |check: &&mut Check<'_>| matches!(check.status, Status::Booked | Status::Passed);
     checks.iter_mut().filter(booked).for_each(Check::give_back);

@@ -1,6 +1,6 @@
 //! A limit, ready to check requests: all that can be worked out beforehand is.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc, time::SystemTime};
 
 use ahash::HashMap;
 
@@ -9,8 +9,8 @@ use super::{
     settings::Spec, wait_queue::WaitQueues,
 };
 use crate::{
-    algorithm::{Kind, Params},
-    clock::{Clock, nanos},
+    algorithm::{Anchor, Kind, Params},
+    clock::{Clock, from_micros, nanos},
     error::Error,
     key::{Key, KeyRef, Keying},
     quota::Quota,
@@ -70,6 +70,7 @@ pub(crate) struct Limit {
     /// The share that is kept for priority requests.
     pub(super) reserve: f64,
     max_wait: u64,
+    anchor: Option<Anchor>,
     pub(super) reporter: Reporter,
     pub(super) state: Arc<RuleState>,
     pub(super) clock: Clock,
@@ -130,6 +131,7 @@ impl Limit {
             adaptive: spec.adaptive,
             reserve: spec.reserve,
             max_wait: nanos(spec.max_wait),
+            anchor: spec.anchor()?,
             reporter: Reporter::new(rule, params.kind, spec.reveal_key, context.observer.clone()),
             clock: context.clock.clone(),
             max_keys: spec.max_keys.unwrap_or(MAX_KEYS),
@@ -162,7 +164,7 @@ impl Limit {
         else {
             return true;
         };
-        self.adaptive || !params.can_hold(cost) || !self.earlier_tables.is_empty()
+        self.adaptive || !params.may_pass(cost) || !self.earlier_tables.is_empty()
     }
 
     /// The index of the tier for `quota`, which is added unless it is `known`.
@@ -186,7 +188,7 @@ impl Limit {
         Tier {
             unlimited: quota.is_some_and(|quota| quota.is_unlimited()),
             quota: quota.filter(|quota| quota.slots().is_none()),
-            params,
+            params: self.anchor.map_or(params, |anchor| params.anchored(anchor)),
             reserve: reserve.min(params.burst.saturating_sub(1)),
             // A leaky bucket's burst is the length of its queue.
             max_wait: match (params.kind, self.max_wait) {
@@ -273,14 +275,22 @@ impl Limit {
         }
     }
 
-    /// The quota of the tier that holds for `key`.
-    pub(crate) fn quota_for(
+    /// The quota that holds for `key`, and the start and end of its period if that is a fixed window.
+    pub(crate) fn terms_for(
         &self,
         key: &Key,
         plan: Option<&Key>,
         quota: Option<Quota>,
-    ) -> Option<Quota> {
+        anchor: Option<Anchor>,
+    ) -> (Option<Quota>, Option<Range<SystemTime>>) {
         let (index, given) = self.tier_for(&KeyRef::Owned(key.clone()), plan, quota);
-        given.map_or(self.tiers[index as usize].quota, |tier| tier.quota)
+        let Tier { quota, params, unlimited, .. } =
+            given.map_or(self.tiers[index as usize], |tier| *tier);
+        let period = (params.kind == Kind::Fixed && !unlimited).then(|| {
+            let params = anchor.map_or(params, |anchor| params.anchored(anchor));
+            let [start, end] = params.window_at(self.clock.read().wall / 1_000).map(from_micros);
+            start..end
+        });
+        (quota, period)
     }
 }

@@ -17,7 +17,7 @@ use super::{
     verdict,
 };
 use crate::{
-    algorithm::{Action, Anchor, Issued, Kind},
+    algorithm::{Action, Anchor, Issued, Kind, NotAnAnchor},
     clock::{Now, nanos},
     decision::{Decision, Reason, Refusal, Responder},
     key::Key,
@@ -49,7 +49,7 @@ pub struct Limiter {
     responder: Option<Responder>,
     plan: Option<Key>,
     quota: Option<Quota>,
-    anchor: Option<Anchor>,
+    anchor: Result<Option<Anchor>, NotAnAnchor>,
     priority: bool,
 }
 
@@ -60,7 +60,7 @@ impl Limiter {
             responder,
             plan: None,
             quota: None,
-            anchor: None,
+            anchor: Ok(None),
             priority: false,
         }
     }
@@ -90,10 +90,10 @@ impl Limiter {
     }
 
     /// The same limiter, for a client whose periods run from this date or time, such as `"2030-01-31"`. It
-    /// takes what a rule's `anchor` takes, and leaves out any other text.
+    /// takes what a rule's `anchor` takes, and any other text is logged and left out.
     #[must_use]
     pub fn with_anchor(&self, anchor: &str) -> Self {
-        Self { anchor: Anchor::parse(anchor.as_bytes()), ..self.clone() }
+        Self { anchor: Anchor::parse(anchor.as_bytes()).map(Some), ..self.clone() }
     }
 
     /// The same limiter, for requests that may use the `reserve`.
@@ -128,9 +128,10 @@ impl Limiter {
         let mut checks = [check];
         if checks[0].limit().remote.is_some() {
             checks[0].refuse(Reason::StoreUnavailable, 0);
-        } else {
-            evaluate(&mut checks, Phase::Complete, now);
+            let message = "`try_check` cannot wait for this limiter's store; use `check`";
+            self.conclude(&checks, now).map_err(|refusal| refusal.saying(message))?;
         }
+        evaluate(&mut checks, Phase::Complete, now);
         self.conclude(&checks, now)?;
         let [check] = checks;
         Ok(Permit::new(check, now))

@@ -12,7 +12,7 @@ use arc_swap::ArcSwapOption;
 
 use super::offenders::Offenders;
 use crate::{
-    algorithm::Kind,
+    algorithm::{Kind, NotAnAnchor},
     clock::{Clock, SECOND},
     decision::{Event, Outcome},
     key::NoClient,
@@ -54,6 +54,7 @@ pub(crate) struct Observer {
     /// One for each of [`CAUSES`].
     fallback_logs: [Throttle; CAUSES.len()],
     quota_log: Throttle,
+    anchor_log: Throttle,
     probe_log: Throttle,
 }
 
@@ -198,6 +199,13 @@ impl Reporter {
     pub(super) fn unusable_quota(&self, quota: Quota, problem: &str, now: u64) {
         if self.observer.quota_log.allows(now, WARN_EVERY) {
             tracing::error!(rule = ?self.rule, %quota, problem, "a quota that was given at run time cannot work, so the rule's own applies");
+        }
+    }
+
+    pub(super) fn unreadable_anchor(&self, problem: NotAnAnchor, now: u64) {
+        Counter::of_rule(telemetry::UNREADABLE_ANCHORS, &self.rule).count(1);
+        if self.observer.anchor_log.allows(now, WARN_EVERY) {
+            tracing::error!(rule = ?self.rule, %problem, "a key's anchor cannot be read, so its periods follow the calendar");
         }
     }
 

@@ -2,18 +2,20 @@
 
 use std::{
     future::poll_fn,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
-    check::{BOOK_AHEAD, Check, OwnedChecks, Status},
+    check::{BOOK_AHEAD, Balance, Check, OwnedChecks, Paid, Status},
     evaluate::{Phase, Wait, evaluate},
-    wait_queue::Place,
+    store_call::StoreCall,
+    wait_queue::{Demand, Place, Turn, TurnCharge},
 };
 use crate::{
-    algorithm::Kind,
+    algorithm::{Kind, OpResult},
     clock::{MILLISECOND, Now},
     decision::Reason,
 };
@@ -34,14 +36,9 @@ struct Queued {
     /// The check whose queue it is.
     index: usize,
     since: u64,
-    stay: Stay,
-}
-
-enum Stay {
-    /// It is trying for the quota.
-    Trying(Place),
-    /// It sleeps. The future gives the place back, with whether that was in time for another try.
-    Asleep(BoxFuture<'static, (Place, bool)>),
+    place: Arc<Place>,
+    /// `None` while it tries for the quota. The future says whether it ended in time for another try.
+    sleep: Option<BoxFuture<'static, bool>>,
 }
 
 impl PendingDecision {
@@ -97,12 +94,12 @@ impl PendingDecision {
                     self.read_clock();
                 }
                 Some(Wait::Queue(_)) => {
-                    let Some(Queued { stay, .. }) = &mut self.queued else { break };
-                    let Stay::Asleep(sleep) = stay else { break };
-                    let (place, in_time) = ready!(sleep.poll_unpin(cx));
-                    *stay = Stay::Trying(place);
-                    self.read_clock();
+                    let Some(Queued { sleep: Some(sleep), .. }) = &mut self.queued else { break };
+                    let in_time = ready!(sleep.poll_unpin(cx));
                     self.wake_up(in_time);
+                    if matches!(self.wait, Some(Wait::Store(_))) {
+                        continue;
+                    }
                 }
             }
             self.wait = evaluate(&mut self.checks, self.phase, self.now);
@@ -119,7 +116,7 @@ impl PendingDecision {
     #[inline]
     fn queue_if_asked(&mut self) {
         while let Some(Wait::Queue(index)) = self.wait
-            && !matches!(self.queued, Some(Queued { stay: Stay::Asleep(_), .. }))
+            && !matches!(self.queued, Some(Queued { sleep: Some(_), .. }))
         {
             if !self.go_to_sleep(index) {
                 self.wait = evaluate(&mut self.checks, self.phase, self.now);
@@ -133,12 +130,11 @@ impl PendingDecision {
             self.leave_queue();
         }
         let now = self.now.monotonic;
-        let booked = self.checks.iter().filter(|check| check.status == Status::Booked);
-        let turn = booked.map(|check| now.saturating_add(check.balance.wait)).max();
         let check = &mut self.checks[index];
+        let demand = Demand { cost: check.cost, params: *check.params(), deadline: check.deadline };
         let (place, since, is_new) = match self.queued.take() {
-            Some(Queued { stay: Stay::Trying(place), since, .. }) => (Some(place), since, false),
-            _ => (check.limit().queues.join(check.queue_id(), check.cost), now, true),
+            Some(Queued { place, since, .. }) => (Some(place), since, false),
+            None => (check.limit().queues.join(check.queue_id(), demand).map(Arc::new), now, true),
         };
         let Some(place) = place else {
             if check.status == Status::Booked {
@@ -149,11 +145,14 @@ impl PendingDecision {
             return false;
         };
         let (clock, deadline) = (check.limit().clock.clone(), check.deadline);
-        let sleep = if let Some(turn) = turn {
-            place.make_way(front_width(check));
+        let (kept, is_booked) = (place.clone(), check.status == Status::Booked);
+        let sleep = if is_booked {
+            let (width, turn) = (front_width(check), give_up_turn(check, now));
+            let at = turn.at;
+            place.book(turn, width);
             async move {
-                clock.sleep_until(turn).await;
-                (place, true)
+                clock.before(at, place.nudged()).await;
+                true
             }
             .boxed()
         } else {
@@ -165,21 +164,32 @@ impl PendingDecision {
                 if let Some(time) = retry_at {
                     clock.before(time, place.nudged()).await;
                 }
-                let in_time = clock.before(deadline, place.at_front()).await;
-                (place, in_time)
+                clock.before(deadline, place.at_front()).await
             }
             .boxed()
         };
-        self.queued = Some(Queued { index, since, stay: Stay::Asleep(sleep) });
+        self.queued = Some(Queued { index, since, place: kept, sleep: Some(sleep) });
         true
     }
 
     /// Makes the checks ready for the try that follows a sleep. One that is not `in_time` is the last.
     fn wake_up(&mut self, in_time: bool) {
+        let asleep_since = self.now.monotonic;
+        self.read_clock();
         let now = self.now;
+        for check in self.checks.iter_mut().filter(|check| check.status == Status::Booked) {
+            check.balance.wait =
+                check.balance.wait.saturating_sub(now.monotonic.saturating_sub(asleep_since));
+        }
+        let turn = self.queued.as_mut().and_then(|queued| {
+            queued.sleep = None;
+            queued.place.wake_up()
+        });
+        let in_time = in_time || turn.is_some();
         if !in_time {
             self.leave_queue();
         }
+        let asked = turn.and_then(|turn| self.take_turn(*turn));
         for check in &mut self.checks {
             check.has_queued = in_time;
             if !in_time {
@@ -187,17 +197,65 @@ impl PendingDecision {
             }
             if check.status == Status::Booked && check.peek_cached(0, now).blocked {
                 check.give_back();
-            } else if check.status == Status::Booked {
+            } else if check.status == Status::Booked && check.balance.wait == 0 {
                 (check.status, check.has_turn) = (Status::Passed, true);
             }
-            check.reopen();
+            if check.status != Status::Open {
+                check.reopen();
+            }
+        }
+        self.wait = asked.map(Wait::Store);
+    }
+
+    /// Makes `turn` the charge of the check that is queued. Returns the call, if the store has yet to answer.
+    fn take_turn(&mut self, Turn { at, charge }: Turn) -> Option<StoreCall> {
+        let index = self.queued.as_ref()?.index;
+        let check = &mut self.checks[index];
+        match charge {
+            TurnCharge::Made(result, payment) => {
+                let paid = if payment.is_some() { Paid::Remote } else { Paid::Table };
+                if payment.is_some() {
+                    check.extra.get_or_insert_default().payment = payment;
+                }
+                check.decide(
+                    &OpResult { wait: at.saturating_sub(self.now.monotonic), ..result },
+                    paid,
+                );
+                check.status = Status::Booked;
+                None
+            }
+            TurnCharge::Asked(call, remote) => {
+                (check.extra.get_or_insert_default().remote, check.status) = (remote, Status::Open);
+                Some(StoreCall::resume(index, call))
+            }
         }
     }
 
+    /// Offers the turn of a request that is leaving, or its call for one, to the others in its queue.
+    fn pass_turn_on(&mut self) -> Option<()> {
+        let Queued { index, place, .. } = self.queued.as_ref()?;
+        let check = &mut self.checks[*index];
+        let is_asking =
+            |wait: &mut Wait| matches!(wait, Wait::Store(call) if call.charges_only(*index));
+        let turn = match self.wait.take_if(|wait| check.books_turns() && is_asking(wait)) {
+            Some(Wait::Store(call)) => Box::new(Turn {
+                at: self.now.monotonic.saturating_add(BOOK_AHEAD),
+                charge: TurnCharge::Asked(
+                    call.into_call(),
+                    check.extra.get_or_insert_default().remote,
+                ),
+            }),
+            _ => place.wake_up()?,
+        };
+        let left_over = place.pass_on(turn)?;
+        self.wait = self.take_turn(*left_over).map(Wait::Store);
+        Some(())
+    }
+
     fn leave_queue(&mut self) {
-        let Some(Queued { index, since, stay }) = self.queued.take() else { return };
+        let Some(Queued { index, since, place, .. }) = self.queued.take() else { return };
         let check = &self.checks[index];
-        if let (Stay::Trying(place), Status::Passed) = (&stay, check.status) {
+        if check.status == Status::Passed {
             place.make_way(front_width(check));
         }
         if check.is_slot() {
@@ -208,11 +266,22 @@ impl PendingDecision {
 
 impl Drop for PendingDecision {
     fn drop(&mut self) {
+        self.pass_turn_on();
         if let Some(Wait::Store(call)) = self.wait.take() {
             call.abandon(&self.checks, self.now);
         }
         self.leave_queue();
     }
+}
+
+/// Takes the charge out of a check that has booked a turn.
+fn give_up_turn(check: &mut Check<'_>, now: u64) -> Box<Turn> {
+    let (Balance { remaining, next, full_in, wait }, ticket) = (check.balance, check.ticket);
+    let result =
+        OpResult { allowed: true, remaining, next, full_in, ticket, ..OpResult::default() };
+    let payment = check.extra.as_mut().and_then(|extra| extra.payment.take());
+    check.paid = Paid::Nothing;
+    Box::new(Turn { at: now.saturating_add(wait), charge: TurnCharge::Made(result, payment) })
 }
 
 /// When the first in a queue tries again, unless quota is given back before that.

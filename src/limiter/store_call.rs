@@ -75,6 +75,20 @@ impl StoreCall {
         Self { call: Call::start(outboxes.zip(charges)), indexes, action }
     }
 
+    /// The call for the check at `index` that another request has started.
+    pub(super) fn resume(index: usize, call: Call) -> Self {
+        Self { indexes: [index].into_iter().collect(), action: Action::Take, call }
+    }
+
+    /// Whether all that it does is to charge the check at `index`.
+    pub(super) fn charges_only(&self, index: usize) -> bool {
+        self.action == Action::Take && self.indexes[..] == [index]
+    }
+
+    pub(super) fn into_call(self) -> Call {
+        self.call
+    }
+
     pub(super) fn is_ready(&self) -> bool {
         self.call.is_ready()
     }

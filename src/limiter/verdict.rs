@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::check::{Check, Status};
 use crate::{
-    algorithm::Kind,
     clock::Now,
     decision::{Decision, Event, Outcome, Reason, Refusal, Verdict},
 };
@@ -79,12 +78,6 @@ pub(crate) fn verdict(checks: &[Check<'_>]) -> Verdict {
 }
 
 impl Check<'_> {
-    /// The most that the key may use at once.
-    fn capacity(&self) -> u64 {
-        let params = self.params();
-        if params.kind == Kind::Breaker { 0 } else { params.burst }
-    }
-
     pub(crate) fn decision(&self) -> Decision {
         let reason = if let Status::Refused(reason) = self.status { Some(reason) } else { None };
         let wait = reason.and_then(|reason| Denial::new(reason, self.balance.wait).wait);

@@ -2,6 +2,9 @@
 //!
 //! Only the front of a queue tries for the quota. A waiter that has booked a turn no longer counts as ahead
 //! of the others, but keeps its number, so that it goes back to the front if a block cancels that turn.
+//!
+//! A turn that has others booked behind it cannot be refunded, and the first in a queue is also the nearest to
+//! giving up. So a waiter that leaves passes its turn on, or callers who retry would waste every one.
 
 use std::{
     collections::BTreeMap,
@@ -15,7 +18,11 @@ use std::{
 
 use parking_lot::Mutex;
 
-use crate::table::Id;
+use crate::{
+    algorithm::{OpResult, Params},
+    remote::{Call, Payment, RemoteCheck},
+    table::Id,
+};
 
 /// The most requests that wait for one key, and for one rule.
 const MAX_PER_KEY: usize = 10_000;
@@ -30,6 +37,33 @@ const MAX_FRONT: u64 = 128;
 /// stand behind requests that may not touch the reserve.
 pub(super) type QueueId = (Id, bool);
 
+/// What a request waits for. It can use the turn of another that has the same cost and params.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Demand {
+    pub cost: u64,
+    pub params: Params,
+    pub deadline: u64,
+}
+
+/// A charge for a moment that is still to come.
+pub(super) struct Turn {
+    /// The monotonic time of that moment. While the store is being asked, it is the latest that it can be.
+    pub at: u64,
+    pub charge: TurnCharge,
+}
+
+pub(super) enum TurnCharge {
+    /// With no payment, it is in the rule's table.
+    Made(OpResult, Option<Payment>),
+    Asked(Call, RemoteCheck),
+}
+
+impl std::fmt::Debug for Turn {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Turn").field("at", &self.at).finish_non_exhaustive()
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct WaitQueues {
     /// The places in all queues. It changes only under the lock.
@@ -43,33 +77,72 @@ struct WaitQueue {
     waiters: BTreeMap<u64, Waiter>,
     /// What they cost together.
     cost: u64,
-    /// The same waiters, and those that have booked a turn.
+    /// Those that sleep until their turn.
+    booked: BTreeMap<u64, (Waiter, Box<Turn>)>,
+    /// All of these, and those that are between two sleeps.
     places: usize,
     next_number: u64,
     /// The front is the first waiter, and all whose numbers are below this.
     front_end: u64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Waiter {
-    cost: u64,
+    demand: Demand,
     waker: Option<Waker>,
-    /// Whether quota was given back since its last try.
+    /// Whether quota was given back since its last try, or it has been passed a turn.
     nudged: bool,
+    is_asleep: bool,
+}
+
+impl Waiter {
+    fn new(demand: Demand) -> Self {
+        Self { demand, waker: None, nudged: false, is_asleep: true }
+    }
+
+    fn nudge(&mut self) {
+        self.nudged = true;
+        self.waker.iter().for_each(Waker::wake_by_ref);
+    }
 }
 
 impl WaitQueue {
-    fn insert(&mut self, number: u64, cost: u64) {
-        self.waiters.entry(number).or_insert_with(|| {
-            self.cost = self.cost.wrapping_add(cost);
-            Waiter { cost, ..Waiter::default() }
+    fn insert(&mut self, number: u64, demand: Demand) {
+        let waiter = self.waiters.entry(number).or_insert_with(|| {
+            self.cost = self.cost.wrapping_add(demand.cost);
+            Waiter::new(demand)
         });
+        waiter.is_asleep = true;
+    }
+
+    /// Gives `turn` to the first waiter that has none, or else to the one that has the last. Returns the turn that
+    /// is left over.
+    fn pass_on(&mut self, mut turn: Box<Turn>, from: Demand) -> Option<Box<Turn>> {
+        let can_use = |Waiter { demand, is_asleep, .. }: &Waiter| {
+            (demand.cost, demand.params) == (from.cost, from.params)
+                && demand.deadline >= turn.at
+                && *is_asleep
+        };
+        let heir = self.waiters.iter().take(MAX_FRONT as usize).find(|(_, waiter)| can_use(waiter));
+        if let Some((&number, _)) = heir {
+            let mut heir = self.remove(number, 1)?;
+            heir.nudge();
+            self.booked.insert(number, (heir, turn));
+            return None;
+        }
+        let latest = self.booked.values_mut().rev().take(MAX_FRONT as usize);
+        let latest = latest.filter(|(waiter, _)| can_use(waiter)).max_by_key(|(_, its)| its.at);
+        if let Some((waiter, its)) = latest.filter(|(_, its)| its.at > turn.at) {
+            std::mem::swap(its, &mut turn);
+            waiter.nudge();
+        }
+        Some(turn)
     }
 
     /// Takes a waiter out, and lets the first `width` of the rest try.
-    fn remove(&mut self, number: u64, width: u64) {
-        let Some(waiter) = self.waiters.remove(&number) else { return };
-        self.cost = self.cost.wrapping_sub(waiter.cost);
+    fn remove(&mut self, number: u64, width: u64) -> Option<Waiter> {
+        let removed = self.waiters.remove(&number)?;
+        self.cost = self.cost.wrapping_sub(removed.demand.cost);
         let front_end = self.front_end;
         for (index, (&number, waiter)) in
             self.waiters.iter_mut().take(width.clamp(1, MAX_FRONT) as usize).enumerate()
@@ -81,6 +154,7 @@ impl WaitQueue {
                 waiter.waker.iter().for_each(Waker::wake_by_ref);
             }
         }
+        Some(removed)
     }
 
     fn is_at_front(&self, number: u64) -> bool {
@@ -111,15 +185,12 @@ impl WaitQueues {
             return;
         }
         for (_, queue) in self.queues.lock().range_mut((id, false)..=(id, true)) {
-            if let Some(first) = queue.waiters.values_mut().next() {
-                first.nudged = true;
-                first.waker.iter().for_each(Waker::wake_by_ref);
-            }
+            queue.waiters.values_mut().take(1).for_each(Waiter::nudge);
         }
     }
 
     /// A place at the end of a queue, unless that is full.
-    pub(super) fn join(self: &Arc<Self>, id: QueueId, cost: u64) -> Option<Place> {
+    pub(super) fn join(self: &Arc<Self>, id: QueueId, demand: Demand) -> Option<Place> {
         let mut queues = self.queues.lock();
         let taken = queues.get(&id).map_or(0, |queue| queue.places);
         let free = MAX_PER_RULE - self.places.load(SeqCst);
@@ -130,8 +201,8 @@ impl WaitQueues {
         let queue = queues.entry(id).or_default();
         let number = queue.next_number;
         (queue.next_number, queue.places) = (number + 1, queue.places + 1);
-        queue.insert(number, cost);
-        Some(Place { queues: self.clone(), id, number, cost })
+        queue.insert(number, demand);
+        Some(Place { queues: self.clone(), id, number, demand })
     }
 }
 
@@ -141,7 +212,7 @@ pub(super) struct Place {
     queues: Arc<WaitQueues>,
     id: QueueId,
     number: u64,
-    cost: u64,
+    demand: Demand,
 }
 
 impl Place {
@@ -155,21 +226,42 @@ impl Place {
         self.queue(|queue| queue.remove(self.number, width));
     }
 
+    /// Makes way, and leaves the request's turn with the queue while it sleeps.
+    pub(super) fn book(&self, turn: Box<Turn>, width: u64) {
+        self.queue(|queue| {
+            queue.remove(self.number, width);
+            queue.booked.insert(self.number, (Waiter::new(self.demand), turn));
+        });
+    }
+
+    /// Ends a sleep, and returns the turn that the request now has. That may not be the one that it booked.
+    pub(super) fn wake_up(&self) -> Option<Box<Turn>> {
+        self.queue(|queue| {
+            queue.waiters.entry(self.number).and_modify(|waiter| waiter.is_asleep = false);
+            queue.booked.remove(&self.number).map(|(_, turn)| turn)
+        })
+    }
+
+    /// Offers `turn` to the others. The caller gives back the one that is returned.
+    pub(super) fn pass_on(&self, turn: Box<Turn>) -> Option<Box<Turn>> {
+        self.queue(|queue| queue.pass_on(turn, self.demand))
+    }
+
     /// Stands in the queue again after a refusal, and returns whether it is the first there.
     pub(super) fn step_back(&self) -> bool {
         self.queue(|queue| {
-            queue.insert(self.number, self.cost);
+            queue.insert(self.number, self.demand);
             queue.front_end = queue.front_end.min(self.number);
             queue.is_at_front(self.number)
         })
     }
 
-    /// Ends when this request may try.
+    /// Ends when this request may try, or has been passed a turn.
     pub(super) async fn at_front(&self) {
         self.until(|queue| queue.is_at_front(self.number)).await;
     }
 
-    /// Ends when quota has been given back.
+    /// Ends when quota has been given back, or the request has been passed a turn.
     pub(super) async fn nudged(&self) {
         self.until(|queue| {
             queue
@@ -183,6 +275,10 @@ impl Place {
     async fn until(&self, happened: impl Fn(&mut WaitQueue) -> bool) {
         poll_fn(|cx| {
             self.queue(|queue| {
+                if let Some((waiter, _)) = queue.booked.get_mut(&self.number) {
+                    waiter.waker = Some(cx.waker().clone());
+                    return if waiter.nudged { Poll::Ready(()) } else { Poll::Pending };
+                }
                 if happened(queue) {
                     return Poll::Ready(());
                 }

@@ -166,7 +166,7 @@ impl RemoteCheck {
         self.shard = self.shard.or(remote.home());
         while !std::mem::replace(&mut self.is_prechecked, true) {
             let operation = ask.on_shard(self.shard);
-            let refusal = match operation.need > operation.params.burst {
+            let refusal = match operation.need > 0 && !operation.params.may_pass(operation.need) {
                 true => Some((OpResult::refused(u64::MAX), Some(Reason::Impossible))),
                 false => remote
                     .outbox

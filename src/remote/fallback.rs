@@ -56,6 +56,8 @@ pub(super) fn decide(
     nodes: impl FnOnce() -> u32,
     now: Now,
 ) -> Fallback {
+    // Only a grant lets more than the limit pass, whatever the policy.
+    let policy = if operation.need > operation.params.burst { OnStoreError::Local } else { policy };
     let nodes = if policy == OnStoreError::Split { nodes().max(1).into() } else { 1 };
     cache.edit(id, now, |entry, time| match policy {
         OnStoreError::Local => Fallback::Decided(entry.apply(operation, time)),

@@ -204,7 +204,7 @@ impl Rule {
     }
 
     /// Sets where the date or time comes from that a key's fixed windows run from, such as a billing day.
-    /// Without a readable one, the calendar's windows apply. Use a source that clients cannot forge.
+    /// Without one the calendar's windows apply, and one that cannot be read is also logged. Use a source that clients cannot forge.
     pub fn anchor(mut self, source: impl IntoKeySource) -> Self {
         self.spec.anchored = true;
         self.anchor = Some(source.into_key_source());
@@ -219,7 +219,8 @@ impl Rule {
         self
     }
 
-    /// Gives the key its whole quota after one of these responses, such as a login's success.
+    /// Gives the key its whole quota after one of these responses, such as a login's success. A GET, HEAD,
+    /// OPTIONS or TRACE does so only if the rule's `methods` name it.
     pub fn reset_on(mut self, responses: impl IntoIterator<Item = impl Into<Counted>>) -> Self {
         self.reset_on.get_or_insert_default().extend(responses.into_iter().map(Into::into));
         self

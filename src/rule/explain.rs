@@ -1,6 +1,6 @@
 //! What the rules make of one request, in words, without charging it.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, ops::Range, time::SystemTime};
 
 use http::{Request, StatusCode};
 
@@ -13,6 +13,7 @@ use super::{
     selector::Selector,
 };
 use crate::{
+    algorithm::Anchor,
     extract::{Extracted, source::AsyncExtractor, view::RequestView},
     key::Key,
     quota::Quota,
@@ -59,12 +60,18 @@ pub enum Effect {
         quota: Option<Quota>,
         /// What the request costs.
         cost: u64,
+        /// The start and end of a fixed window's present period.
+        period: Option<Range<SystemTime>>,
+        /// Whether the request has an anchor that is no date or time, and so is left out.
+        has_unreadable_anchor: bool,
     },
     /// The rule does not apply, for this reason.
     Skipped(String),
     /// The request is answered with this status and message, and no rule is charged.
     Rejected(StatusCode, String),
 }
+
+type QuotaAndPeriod = (Option<Quota>, Option<Range<SystemTime>>);
 
 impl RuleSet {
     /// Starts every look-up that `explain` can need. The future does not borrow the request.
@@ -92,14 +99,14 @@ impl RuleSet {
         }
     }
 
-    /// `rules` has each rule's name, and whether it is a shadow. `quota` is given a rule's index, the
-    /// key, the plan and what `quota_fn` gave.
+    /// `rules` has each rule's name, and whether it is a shadow. `terms` is given a rule's index, the
+    /// key, the plan, what `quota_fn` gave and the anchor.
     pub(crate) fn explain<'a>(
         &self,
         request: &RequestView<'_>,
         awaited: &Awaited,
         rules: impl Iterator<Item = (&'a str, bool)>,
-        quota: impl Fn(usize, &Key, Option<&Key>, Option<Quota>) -> Option<Quota>,
+        terms: impl Fn(usize, &Key, Option<&Key>, Option<Quota>, Option<Anchor>) -> QuotaAndPeriod,
     ) -> Explanation {
         let exempt = self.exempt_and_priority.exempt.favour(request, awaited);
         let effect = |index, name, selector: &Selector| {
@@ -109,13 +116,25 @@ impl RuleSet {
             }
             let key = selector.key(request, awaited);
             match key.and_then(|key| Ok((key, selector.plan(request, awaited)?))) {
-                Ok((key, plan)) => Effect::Charged {
-                    quota: quota(index, &key, plan.as_ref(), selector.quota(request)),
-                    keys: [vec![key], selector.more_keys(request, awaited).unwrap_or_default()]
-                        .concat(),
-                    cost: selector.cost(request, awaited),
-                    plan,
-                },
+                Ok((key, plan)) => {
+                    let anchor = selector.anchor(request, awaited);
+                    let (quota, period) = terms(
+                        index,
+                        &key,
+                        plan.as_ref(),
+                        selector.quota(request),
+                        anchor.unwrap_or(None),
+                    );
+                    Effect::Charged {
+                        quota,
+                        period,
+                        has_unreadable_anchor: anchor.is_err(),
+                        keys: [vec![key], selector.more_keys(request, awaited).unwrap_or_default()]
+                            .concat(),
+                        cost: selector.cost(request, awaited),
+                        plan,
+                    }
+                }
                 Err(keyless) => match self.rejection(name, keyless).map(|rejection| *rejection) {
                     Some(Rejection(status, message)) => Effect::Rejected(status, message.into()),
                     None => Effect::Skipped(format!(

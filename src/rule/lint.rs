@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::{
     collection::Rules,
+    cost::CostReader,
     definition::Rule,
     matcher::{Matcher, Test},
     rule_set::RuleSet,
@@ -31,6 +32,8 @@ pub enum LintKind {
     NeverMatches,
     /// A client can invent the rule's key, and no rule on `ip` limits the same requests.
     InventedKey,
+    /// A client can choose its own cost, or leave it out and be charged 1.
+    InventedCost,
 }
 
 impl fmt::Display for Lint {
@@ -40,7 +43,8 @@ impl fmt::Display for Lint {
 }
 
 impl Rules {
-    /// Finds rules that can never match, and keys that a client can invent with no `ip` rule beside them.
+    /// Finds rules that can never match, keys that a client can invent with no `ip` rule beside them, and
+    /// costs that a client can choose.
     /// It reports only what it can prove, and nothing for rules that cannot be built.
     ///
     /// ```
@@ -85,8 +89,22 @@ impl Rules {
             };
             Some(Lint { rule: rule.name().into(), kind, message })
         };
-        rules().filter_map(lint).collect()
+        rules().flat_map(|rule| [lint(rule), invented_cost(rule)]).flatten().collect()
     }
+}
+
+fn invented_cost((rule, selector): (&Rule, &Selector)) -> Option<Lint> {
+    let CostReader::Source(reader) = &selector.cost else { return None };
+    let message = format!(
+        "a client can choose its cost `{}`, and a request without it costs 1; have the handler refuse a request \
+         whose work is more than that says, or take the cost from an extractor",
+        reader.written
+    );
+    reader.source.can_be_invented().then(|| Lint {
+        rule: rule.name().into(),
+        kind: LintKind::InventedCost,
+        message,
+    })
 }
 
 /// Whether the rule's key has the address, and nothing that a client can invent.

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use http::Method;
+
 use super::{
     collection::Settings,
     cost::CostReader,
-    count::{Count, Counted},
+    count::{Count, Counted, Ending},
     definition::Rule,
     fit::Fit,
     index::Needs,
@@ -17,7 +19,7 @@ use super::{
     reply::Canned,
 };
 use crate::{
-    algorithm::{Anchor, Kind},
+    algorithm::{Anchor, Kind, NotAnAnchor},
     error::Error,
     extract::{
         source::{AsyncExtractor, Extractors, KeySource},
@@ -47,7 +49,7 @@ pub(crate) struct Selector {
     pub(super) key: KeyReader,
     plan: Option<Reader>,
     anchor: Option<Reader>,
-    cost: CostReader,
+    pub(super) cost: CostReader,
     quota: Option<QuotaFn>,
     /// The cost, if that is the same for every request and nothing else is read for its quota.
     pub fixed_cost: Option<u64>,
@@ -55,7 +57,9 @@ pub(crate) struct Selector {
     /// The async extractors that must finish before `key` is called.
     pub awaits: Vec<AsyncExtractor>,
     pub count: Option<Arc<Count>>,
-    pub reset_on: Option<Arc<Count>>,
+    reset_on: Option<Arc<Count>>,
+    /// The methods that the rule or its `when` names.
+    named_methods: Box<[Method]>,
     pub response: Option<Canned>,
 }
 
@@ -118,6 +122,12 @@ impl Selector {
             count: responses("count", &rule.count, Count::new)?,
             reset_on: responses("reset_on", &rule.reset_on, Count::for_reset)?,
             response: response.map_err(|problem| spec.error("response", problem))?,
+            named_methods: [&rule.route]
+                .into_iter()
+                .chain(&rule.when)
+                .flat_map(|it| it.methods.clone())
+                .flatten()
+                .collect(),
             quota: rule.quota_fn.clone(),
             recheck,
             awaits,
@@ -134,6 +144,13 @@ impl Selector {
     /// Whether what the rule charges depends on the response.
     pub(crate) fn reads_response(&self) -> bool {
         self.count.is_some() || self.reset_on.is_some()
+    }
+
+    /// Whether such a response gives the key its whole quota. Loading a login page succeeds without a password, so
+    /// a safe method resets only if the rule names it.
+    pub(crate) fn resets_on(&self, method: &Method, ending: Ending) -> bool {
+        self.reset_on.as_ref().is_some_and(|reset_on| reset_on.lists(ending))
+            && (!method.is_safe() || self.named_methods.contains(method))
     }
 
     /// The hosts and paths that a request needs for the rule to apply.
@@ -234,10 +251,22 @@ impl Selector {
         self.quota.as_ref()?.0(request)
     }
 
-    /// What the request's periods run from. A value that is no date or time is as good as none.
+    /// What the request's periods run from. The error is a value that is no date or time.
     #[inline]
-    pub(crate) fn anchor(&self, request: &RequestView<'_>, awaited: &Awaited) -> Option<Anchor> {
-        Anchor::parse(found(self.anchor.as_ref()?.read(request, awaited)).ok()??.text()?)
+    pub(crate) fn anchor(
+        &self,
+        request: &RequestView<'_>,
+        awaited: &Awaited,
+    ) -> Result<Option<Anchor>, NotAnAnchor> {
+        let Some(reader) = &self.anchor else { return Ok(None) };
+        match reader.borrow(request) {
+            Some(text @ [_, ..]) => Anchor::parse(text).map(Some),
+            _ => found(reader.read(request, awaited))
+                .ok()
+                .flatten()
+                .map(|key| Anchor::parse(&key.to_bytes()))
+                .transpose(),
+        }
     }
 }
 

@@ -63,6 +63,9 @@ pub enum StoreError {
     /// The rule has no quota to do this to: it limits requests in flight, or is a breaker.
     #[error("the rule has no quota")]
     NoQuota,
+    /// The store has no way to list its keys: its [`Backend`](crate::Backend) lacks `list`.
+    #[error("the store cannot list its keys")]
+    CannotList,
     /// The key holds a value that this crate did not write.
     #[error("the store holds a foreign value under this key")]
     ForeignValue,

@@ -64,7 +64,7 @@ pub trait Store: Send + Sync + 'static {
 
     /// One page of a rule's blocked keys, for [`Handle::blocked`](crate::Handle::blocked).
     fn blocked(&self, _query: BlockQuery) -> Listing {
-        Box::pin(async { Err(StoreError::Unavailable) })
+        Box::pin(async { Err(StoreError::CannotList) })
     }
 }
 

@@ -59,7 +59,8 @@ fn take<P, A: AlgorithmState>(
 /// A bucket as the time at which it is full, in ticks: GCRA's theoretical arrival time.
 ///
 /// The time of its last charge is taken to be the stripe's last under the same interval. That matters only
-/// to a reload that raises the rate, from which time on the bucket then drains faster.
+/// to a reload that raises the rate, from which time on the bucket then drains faster. A block runs from a
+/// key's own last charge, so a bucket under `block_for` is boxed.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct PackedBucket(u64);
 
@@ -70,7 +71,8 @@ impl PackedBucket {
         params: &Params,
     ) -> Option<(Self, QuotaRecord)> {
         let full_at = stamp.checked_mul(TICKS_PER_NANO)?.checked_add(bucket.debt)?;
-        (blocked | params.warm_up | bucket.warm_up_left == 0 && bucket.interval == params.interval)
+        (blocked | params.warm_up | params.block_for | bucket.warm_up_left == 0
+            && bucket.interval == params.interval)
             .then_some((Self(full_at), QuotaRecord { quota: bucket.interval, last_charge: stamp }))
     }
 

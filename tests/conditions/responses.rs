@@ -24,7 +24,8 @@ async fn a_class_or_a_range_counts_its_statuses_and_no_others() {
     }
 }
 
-const LOGIN: &str = "limit = '3/hour'; count = ['4xx', 'unauthenticated']; reset_on = '2xx'";
+const LOGIN: &str =
+    "limit = '3/hour'; count = ['4xx', 'unauthenticated']; reset_on = '2xx'; methods = 'GET'";
 
 #[tokio::test]
 async fn a_success_gives_the_whole_quota_back() {

@@ -8,4 +8,5 @@ mod support;
 
 mod guard;
 mod model;
+mod patience;
 mod queue;

@@ -58,7 +58,7 @@ async fn only_counted_responses_start_a_block(site: Site) {
         assert_eq!(left(&limiter).await, 5, "{algorithm}");
         six_at_once(&layer, 401).await;
         site.wait(1);
-        assert_eq!(told_to_wait(&layer, ann()).await, Some(900), "{algorithm}");
+        assert_eq!(told_to_wait(&layer, ann()).await, Some(899), "{algorithm}");
     }
 }
 

@@ -3,6 +3,7 @@
 mod blocks;
 mod calendar;
 mod common;
+mod defaults;
 mod grants;
 mod listing;
 mod plans;

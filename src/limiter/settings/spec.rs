@@ -54,6 +54,8 @@ pub(crate) struct Spec {
     pub counts_responses: bool,
     /// Whether requests bring an anchor.
     pub anchored: bool,
+    /// The anchor of all keys that bring none, as it was written.
+    pub fixed_anchor: Option<String>,
     /// Whether requests bring their own quota.
     pub quota_varies: bool,
 }
@@ -151,8 +153,8 @@ macro_rules! spec_setters {
             self
         }
 
-        /// Keeps a key refused for this long after its first refusal, or until that refusal's `Retry-After`
-        /// if that is later. Further tries do not extend it. Of a list, each repeat takes the next duration,
+        /// Once a key is refused, keeps it so until this long after the charge that used up its quota, or
+        /// until that refusal's `Retry-After` if that is later. Further tries do not extend it. Of a list, each repeat takes the next duration,
         /// until a reset or a day without a block.
         pub fn block_for(mut self, time: impl Into<$crate::BlockFor>) -> Self {
             self.spec.block_for = Some(time.into());
@@ -163,6 +165,13 @@ macro_rules! spec_setters {
         /// default is UTC.
         pub fn timezone(mut self, name: impl Into<String>) -> Self {
             self.spec.timezone = Some(name.into());
+            self
+        }
+
+        /// Runs the fixed windows of all keys from this date or time, such as `"2026-04-01"`. A key's own
+        /// anchor comes before it.
+        pub fn anchor_at(mut self, time: impl Into<String>) -> Self {
+            self.spec.fixed_anchor = Some(time.into());
             self
         }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::spec::{Scope, Spec};
 use crate::{
-    algorithm::{Calendar, Kind, Params},
+    algorithm::{Anchor, Calendar, Kind, Params},
     clock::nanos,
     error::Error,
     key::Keying,
@@ -245,7 +245,10 @@ impl Spec {
         }
         if kind != Kind::Fixed || !(self.quota_varies || self.quotas().any(|it| it.is_long())) {
             self.forbid(
-                &[("timezone", self.timezone.is_some()), ("anchor", self.anchored)],
+                &[
+                    ("timezone", self.timezone.is_some()),
+                    ("anchor", self.anchored || self.fixed_anchor.is_some()),
+                ],
                 "it needs a fixed window of a day or more, such as `limit = \"1000/month\"` alone",
             )?;
         }
@@ -272,6 +275,12 @@ impl Spec {
             "it must be from 0 to below 1",
         )?;
         self.forbid(&[("max_keys", self.max_keys == Some(0))], "it must be at least 1")?;
+        self.anchor()?;
         self.params(self.quota(), None)
+    }
+
+    pub(crate) fn anchor(&self) -> Result<Option<Anchor>, Error> {
+        let anchor = self.fixed_anchor.as_ref().map(|text| Anchor::parse(text.as_bytes()));
+        anchor.transpose().map_err(|problem| self.error("anchor", problem))
     }
 }

@@ -18,8 +18,8 @@ pub(super) fn quoted(rule: &str) -> Box<[u8]> {
     format!("\"{}\"", ascii.replace('\\', "\\\\").replace('"', "\\\"")).into_bytes().into()
 }
 
-/// One item of `RateLimit-Policy`, for the rule with this quoted `name`.
-pub(super) fn policy(name: &[u8], tier: &Tier) -> HeaderValue {
+/// One item of `RateLimit-Policy`, for the rule with this quoted `name`. Its quota is at least `least`.
+pub(super) fn policy(name: &[u8], tier: &Tier, least: u64) -> HeaderValue {
     let mut text = Text::new();
     text.push(name);
     match tier.quota {
@@ -29,7 +29,7 @@ pub(super) fn policy(name: &[u8], tier: &Tier) -> HeaderValue {
             let seconds = period.div_ceil(SECOND.into());
             let count =
                 u128::from(quota.count()).saturating_mul(seconds * u128::from(SECOND)) / period;
-            push_number(&mut text, b";q=", count.try_into().unwrap_or(u64::MAX));
+            push_number(&mut text, b";q=", count.try_into().unwrap_or(u64::MAX).max(least));
             push_number(&mut text, b";w=", seconds.try_into().unwrap_or(u64::MAX));
         }
         None => {

@@ -29,7 +29,14 @@ pub(crate) struct RuleText {
     /// The start of its item in `RateLimit`.
     state_start: Piece,
     /// The policy of each of the limit's tiers.
-    policies: Box<[(Fingerprint, HeaderValue)]>,
+    policies: Box<[Policy]>,
+}
+
+#[derive(Debug)]
+struct Policy {
+    fingerprint: Fingerprint,
+    item: HeaderValue,
+    burst: u64,
 }
 
 impl RuleText {
@@ -39,18 +46,29 @@ impl RuleText {
             policies: limit
                 .tiers()
                 .iter()
-                .map(|tier| (fastrand::u64(..), ietf::policy(&name, tier)))
+                .map(|tier| Policy {
+                    fingerprint: fastrand::u64(..),
+                    item: ietf::policy(&name, tier, 0),
+                    burst: tier.params.burst,
+                })
                 .collect(),
             state_start: ietf::state_start(&name, families.contains(Headers::Ietf12)),
             name,
         }
     }
 
+    /// `None` if the check's quota was given at run time, or a grant has raised it.
     #[inline(always)]
+    fn fixed_policy(&self, check: &Check<'_>) -> Option<&Policy> {
+        self.policies.get(check.tier_index()?).filter(|policy| check.remaining() <= policy.burst)
+    }
+
     fn policy(&self, check: &Check<'_>) -> Cow<'_, HeaderValue> {
-        match check.tier_index() {
-            Some(index) => Cow::Borrowed(&self.policies[index].1),
-            None => Cow::Owned(ietf::policy(&self.name, check.tier())),
+        let granted =
+            if check.remaining() > check.tier().params.burst { check.capacity() } else { 0 };
+        match self.fixed_policy(check) {
+            Some(policy) => Cow::Borrowed(&policy.item),
+            None => Cow::Owned(ietf::policy(&self.name, check.tier(), granted)),
         }
     }
 }
@@ -101,7 +119,7 @@ impl Fields {
                     next,
                     is_draft_12,
                 );
-                let own = check.tier_index().map(|tier| text.policies[tier].0);
+                let own = text.fixed_policy(check).map(|policy| policy.fingerprint);
                 combination = combination.zip(own).map(|(sum, own)| sum.wrapping_add(own));
             }
             let join = || {

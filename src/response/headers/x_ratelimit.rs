@@ -38,7 +38,11 @@ impl XRateLimit {
             tier.params.kind == Kind::Fixed && tier.params.period.is_multiple_of(SECOND);
         let slack = if ends_on_a_second { SECOND / 2 } else { 0 };
         Self {
-            limit: tier.quota.map_or(0, |quota| quota.count()).max(tier.params.burst),
+            limit: tier
+                .quota
+                .map_or(0, |quota| quota.count())
+                .max(tier.params.burst)
+                .max(check.capacity()),
             remaining: check.remaining(),
             reset: reset.saturating_sub(slack).div_ceil(SECOND),
         }

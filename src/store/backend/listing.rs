@@ -22,24 +22,25 @@ pub(super) async fn blocked<B: Backend>(
     query: BlockQuery,
 ) -> Result<BlockPage, StoreError> {
     let page = tokio::time::timeout(TIMEOUT, read_page(backend, layout, query)).await;
-    page.map_err(|_| StoreError::Timeout)?.map_err(|error| {
+    let page = page.map_err(|_| StoreError::Timeout)?.map_err(|error| {
         let (server, cause) = (backend.location(), error.cause());
         tracing::warn!(server, %cause, "cannot list the blocked keys in {}", B::PRODUCT);
         StoreError::Unavailable
-    })
+    });
+    page?.ok_or(StoreError::CannotList)
 }
 
+/// `None` if the back end cannot list keys.
 async fn read_page(
     backend: &impl Backend,
     layout: &Layout,
     query: BlockQuery,
-) -> Result<BlockPage, BackendError> {
+) -> Result<Option<BlockPage>, BackendError> {
     let prefix = layout.rule_prefix(&query.namespace);
     let after = String::from_utf8_lossy(query.cursor.as_deref().unwrap_or_default());
-    let keys = backend.list(&prefix, &after, PAGE).await?;
-    let keys = keys.ok_or_else(|| BackendError::Refused("the back end cannot list keys".into()))?;
+    let Some(keys) = backend.list(&prefix, &after, PAGE).await? else { return Ok(None) };
     if keys.is_empty() {
-        return Ok(BlockPage::default());
+        return Ok(Some(BlockPage::default()));
     }
     let records = backend.read(&keys).await?;
     let now = layout.now(records.now);
@@ -54,5 +55,5 @@ async fn read_page(
         })
     });
     let next = keys.last().filter(|_| keys.len() >= PAGE).map(|key| key.clone().into());
-    Ok(BlockPage { blocks: blocks.collect(), next })
+    Ok(Some(BlockPage { blocks: blocks.collect(), next }))
 }

@@ -165,10 +165,11 @@ function Extras:lift(params, blocked, at_serial)
 end
 
 -- The length of the block that a refusal for `wait` starts, or 0 if only pending charges are in its way. The
--- block lasts at least as long as the wait, so that a try in between cannot start another.
-function Extras:start_block(params, need, wait)
+-- block runs from the last charge, which was `served` ago. It lasts at least as long as the wait, so that a try in
+-- between cannot start another.
+function Extras:start_block(params, need, wait, served)
   if wait_with_spare(params, need, self:grant_left() + (self.pending or NONE).count) == 0 then return 0 end
-  local length = max(params.blocks[min(self:block_count() + 1, #params.blocks)], wait)
+  local length = max(params.blocks[min(self:block_count() + 1, #params.blocks)] - served, wait)
   return self:block(params, 0, length, 1, serial())
 end
 

@@ -115,9 +115,12 @@ local function apply(operation, index, action, times, may_hold_back)
         wait = algorithm.wait(params, need)
       end
       if blocked ~= 0 or wait ~= 0 and wait > operation.max_wait then
-        if blocked == 0 and params.blocks and action ~= 'peek' and operation.max_wait == 0 then
+        if blocked == 0 and params.blocks and action ~= 'peek' and operation.max_wait == 0 and
+          need <= params.burst then
           extras = extras or require('extras').load()
-          blocked = extras:start_block(params, need, wait)
+          local served = algorithm.since_last_charge and algorithm.since_last_charge() or
+            (params.kind == 'slots' or action == 'take' and passes > 0) and 0 or elapsed
+          blocked = extras:start_block(params, need, wait, served)
           if blocked > 0 then
             flags, changed = flags + 32, true
           end

@@ -150,6 +150,10 @@ function Log.advance(params, elapsed, keeps_longer)
   return changed or exists and period ~= old_period
 end
 
+function Log.since_last_charge()
+  return total > 0 and max(time - newest, 0) * 1000 or 0
+end
+
 function Log.wait(params, need)
   local excess, turn = used + need - params.burst, newest
   if excess >= used and excess > 0 then

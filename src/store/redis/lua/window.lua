@@ -75,6 +75,9 @@ end
 local function wait(params, need)
   local room = params.burst - need
   if room < 0 then
+    if params.kind == 'fixed' then
+      return (ends - now) * 1000
+    end
     room = 0
   end
   if room < count then
