@@ -3,13 +3,16 @@
 use std::{
     collections::BTreeSet,
     io::{self, Write},
+    net::Ipv6Addr,
     time::Duration,
 };
 
-use tower_quota::{Algorithm, KeySource, Rule, Rules};
+use http::{HeaderValue, Method, StatusCode, uri::PathAndQuery};
+use tower_quota::{Algorithm, KeySource, Quota, Rule, Rules};
 
 use crate::{
-    log::{Mapping, Summary, UnreadableLines},
+    log::{Entry, Mapping, Summary, UnreadableLines, X_FORWARDED_FOR},
+    player::Player,
     terminal::{counted, printable},
 };
 
@@ -31,12 +34,28 @@ pub fn notes(rules: &Rules, mapping: &Mapping, log: &Summary) -> Vec<String> {
             counted(log.late, "line")
         ));
     }
+    if log.whole_durations > 0 && log.fractional_durations == 0 {
+        notes.push(
+            "The durations are whole numbers, and are taken for seconds. Give their unit with \
+             --field duration_ms=FIELD or --field duration=FIELD."
+                .into(),
+        );
+    }
+    if log.with_private_hop > log.requests / 2 && counts_hops(rules) {
+        notes.push(
+            "Most lines have a private address and an X-Forwarded-For. The log is taken for a proxy's, \
+             so that address is appended to the header, and is the first hop that `trusted_proxies` \
+             counts. If the application wrote the log, pass --app-log."
+                .into(),
+        );
+    }
     let of_a_rule: Vec<_> = rules.iter().flat_map(Rule::sources).map(|it| it.to_string()).collect();
     for source in lacking(rules.sources(), mapping, log) {
         if !of_a_rule.contains(&source) {
             notes.push(format!(
                 "The log lacks {source}, which `trusted_proxies`, `exempt` or `priority` reads. \
-                 Requests are replayed without it. If it is logged, name its field with --field {source}=FIELD."
+                 Requests are replayed without it. If it is logged, name its field with --field {}=FIELD.",
+                flag_target(&source)
             ));
         }
     }
@@ -66,6 +85,31 @@ pub fn write(
     Ok(())
 }
 
+/// Whether `trusted_proxies` believes any peer, as a number does. The rules do not show the setting, so
+/// a layer is asked whom it counts when a peer that nobody would list forwards for an IPv4 client.
+fn counts_hops(rules: &Rules) -> bool {
+    let probe = rules.clone().retain(|_| false).rule(Rule::new("probe", Quota::per_minute(1)));
+    let entry = Entry {
+        start: 0,
+        duration: Duration::ZERO,
+        peer: Ipv6Addr::from_bits(u128::MAX).into(),
+        method: Method::GET,
+        target: PathAndQuery::from_static("/probe"),
+        status: StatusCode::OK,
+        headers: vec![(X_FORWARDED_FOR, HeaderValue::from_static("192.0.2.1"))],
+    };
+    let keys = Player::new(&probe).and_then(|mut player| {
+        player.send(&entry, drop);
+        player.finish(drop)
+    });
+    keys.iter().flatten().flatten().any(|client| client.to_string().contains('.'))
+}
+
+/// What `--field` calls the place of `source`. All parameters of a query are in one field.
+fn flag_target(source: &str) -> &str {
+    if source.starts_with("query:") { "query" } else { source }
+}
+
 /// Those of `sources` that no line had, each once.
 fn lacking(
     sources: impl IntoIterator<Item = KeySource>,
@@ -90,7 +134,8 @@ fn rule_notes(rule: &Rule, mapping: &Mapping, log: &Summary) -> Vec<String> {
             false => ("", "so requests are replayed without it"),
         };
         notes.push(format!(
-            "the log lacks {what}{source}, {effect}. If it is logged, name its field with --field {source}=FIELD."
+            "the log lacks {what}{source}, {effect}. If it is logged, name its field with --field {}=FIELD.",
+            flag_target(&source)
         ));
     }
     if key.iter().any(|part| part == "route") && rule.paths().is_empty() {

@@ -19,3 +19,12 @@ pub struct Entry {
     /// Only the headers that the rules read, and those that carry the extractors' values.
     pub headers: Vec<(HeaderName, HeaderValue)>,
 }
+
+impl Entry {
+    /// About how much memory the entry takes, in bytes.
+    pub fn size(&self) -> usize {
+        let header = |header: &(HeaderName, HeaderValue)| size_of_val(header) + header.1.len();
+        let text = self.method.as_str().len() + self.target.as_str().len();
+        size_of::<Self>() + text + self.headers.iter().map(header).sum::<usize>()
+    }
+}

@@ -28,9 +28,10 @@ const BUFFER: usize = 64 * 1024;
 const GZIP_MAGIC: u8 = 0x1f;
 const BOM: &[u8] = b"\xef\xbb\xbf";
 
-pub const FORMATS: &str = "The formats are: common and combined (nginx, Apache), AWS ALB, and JSON \
-                           lines (Caddy, Envoy, nginx with escape=json), in UTF-8, plain or gzipped. \
-                           --field names the fields of other JSON.";
+pub const FORMATS: &str = "The formats are: common and combined (nginx, Apache, ingress-nginx, \
+                           Traefik), Envoy's text, AWS ALB, and JSON lines (Caddy, Envoy, nginx with \
+                           escape=json), in UTF-8, plain or gzipped. --field names the fields of \
+                           other JSON.";
 
 /// Turns lines of any format into requests. Each line is judged alone, so a log may change format.
 pub struct Parser<'m> {
@@ -65,7 +66,8 @@ pub struct LogFile {
     reader: Box<dyn BufRead>,
     buffer: Vec<u8>,
     lines_read: u64,
-    has_request: bool,
+    /// Whether a line has shown that this is an access log in a known format.
+    is_understood: bool,
     first_unreadable: Option<(u64, Unreadable)>,
 }
 
@@ -95,7 +97,14 @@ impl LogFile {
         };
         let reader = open().with_context(|| format!("cannot read {name}"))?;
         let buffer = Vec::new();
-        Ok(Self { name, reader, buffer, lines_read: 0, has_request: false, first_unreadable: None })
+        Ok(Self {
+            name,
+            reader,
+            buffer,
+            lines_read: 0,
+            is_understood: false,
+            first_unreadable: None,
+        })
     }
 
     /// The next request, or `None` at the end. Unreadable lines on the way go to the parser's summary.
@@ -111,16 +120,23 @@ impl LogFile {
             }
             match if is_whole { parser.parse(text) } else { Err(Unreadable::TooLong) } {
                 Ok(entry) => {
-                    self.has_request = true;
+                    self.is_understood = true;
                     return Ok(Some(entry));
                 }
                 Err(cause) => {
-                    self.first_unreadable.get_or_insert((self.lines_read, cause));
+                    // ALB starts a file every five minutes, and one may hold nothing but redirects.
+                    self.is_understood |= cause == Unreadable::NotForwarded;
+                    // Caddy's own messages come first in its output, and would hide the real cause.
+                    if self.first_unreadable.is_none_or(|(_, first)| {
+                        cause == Unreadable::DurationUnit && first != cause
+                    }) {
+                        self.first_unreadable = Some((self.lines_read, cause));
+                    }
                     parser.summary.add_unreadable(cause, &self.name, self.lines_read, text);
                 }
             }
         }
-        if let Some((line, cause)) = self.first_unreadable.filter(|_| !self.has_request) {
+        if let Some((line, cause)) = self.first_unreadable.filter(|_| !self.is_understood) {
             bail!(
                 "{} has no readable line (line {line}: {}).\n{FORMATS}",
                 self.name,

@@ -22,8 +22,12 @@ pub enum Part {
     Status,
     /// A field by which a line is known to be Envoy's.
     SignOfEnvoy,
+    /// The peer under a name that only Envoy uses. Logs of other servers may have a `SignOfEnvoy` too.
+    PeerOfEnvoy,
     /// A field by which a line is known to be Caddy's.
     SignOfCaddy,
+    /// The part of Caddy that wrote the line.
+    Logger,
     Duration,
 }
 
@@ -46,10 +50,11 @@ pub enum Meaning {
 const SECONDS: Meaning = Meaning::Unit(Duration::from_secs(1));
 const MILLIS: Meaning = Meaning::Unit(Duration::from_millis(1));
 const MICROS: Meaning = Meaning::Unit(Duration::from_micros(1));
+const NANOS: Meaning = Meaning::Unit(Duration::from_nanos(1));
 
 /// The name that `--field` gives each part, if it can name it, and the fields that hold it by default. Where a line
 /// has several fields for one part, the first in this table is used.
-const PARTS: [(&str, Part, Meaning, &[&str]); 15] = [
+const PARTS: [(&str, Part, Meaning, &[&str]); 18] = [
     ("start", Part::Time, Meaning::Start, &["start_time", "request_creation_time"]),
     (
         "time",
@@ -78,21 +83,52 @@ const PARTS: [(&str, Part, Meaning, &[&str]); 15] = [
     ("", Part::ForwardedFor, Meaning::Plain, &["x_forwarded_for", "http_x_forwarded_for"]),
     ("request", Part::RequestLine, Meaning::Plain, &["request"]),
     ("method", Part::Method, Meaning::Plain, &["request.method", "request_method", "method"]),
-    ("path", Part::Target, Meaning::Plain, &["request.uri", "request_uri", "path", "uri", "url"]),
-    ("query", Part::Query, Meaning::Plain, &["args", "query_string"]),
+    (
+        "path",
+        Part::Target,
+        Meaning::Plain,
+        &[
+            "request.uri",
+            "request_uri",
+            "x_envoy_origin_path",
+            "x_envoy_original_path",
+            "path",
+            "uri",
+            "url",
+            "request_path",
+        ],
+    ),
+    (
+        "query",
+        Part::Query,
+        Meaning::Plain,
+        &["args", "query_string", "request_query", "querystring", "query"],
+    ),
     ("status", Part::Status, Meaning::Plain, &["status", "response_code", "status_code"]),
     ("", Part::SignOfEnvoy, Meaning::Plain, &["start_time", "response_code", "response_flags"]),
+    (
+        "",
+        Part::PeerOfEnvoy,
+        Meaning::Plain,
+        &[
+            "downstream_remote_address",
+            "downstream_remote_address_without_port",
+            "downstream_direct_remote_address",
+        ],
+    ),
     ("", Part::SignOfCaddy, Meaning::Plain, &["ts", "request.uri"]),
+    ("", Part::Logger, Meaning::Plain, &["logger"]),
     ("duration", Part::Duration, SECONDS, &["request_time", "rt", "target_processing_time"]),
     ("duration_ms", Part::Duration, MILLIS, &["duration_ms"]),
     ("duration_us", Part::Duration, MICROS, &["duration_us"]),
+    ("duration_ns", Part::Duration, NANOS, &["duration_ns"]),
     ("", Part::Duration, Meaning::UnitOfServer, &["duration"]),
 ];
 
 /// What a field's value is used for. Of several fields with one use, the lowest `rank` counts.
 #[derive(Debug, Clone, Copy)]
 pub enum Role {
-    Part { part: Part, meaning: Meaning, rank: usize },
+    Part { part: Part, meaning: Meaning, rank: usize, is_from_flag: bool },
     Header { index: usize, rank: usize },
 }
 
@@ -158,12 +194,18 @@ pub fn extractor_header(name: &str) -> String {
 pub struct Mapping {
     fields: HashMap<Vec<u8>, Field>,
     pub headers: Vec<Header>,
+    /// Whether the logs are the application's own, and not those of a proxy in front of it.
+    pub is_app_log: bool,
 }
 
 impl Mapping {
     /// Looks for the parts of a request and for `sources`, in the usual fields or in those of `flags`.
-    pub fn new(sources: &[KeySource], flags: &[FieldFlag]) -> anyhow::Result<Self> {
-        let mut mapping = Self::default();
+    pub fn new(
+        sources: &[KeySource],
+        flags: &[FieldFlag],
+        is_app_log: bool,
+    ) -> anyhow::Result<Self> {
+        let mut mapping = Self { is_app_log, ..Self::default() };
         mapping.add_parts(flags);
         for source in sources {
             mapping.add_source(source, flags)?;
@@ -205,8 +247,9 @@ impl Mapping {
         let usual = PARTS.iter().flat_map(|&(_, part, meaning, names)| {
             names.iter().map(move |&name| ((part, meaning), name))
         });
+        let from_flags = given.clone().count();
         for (rank, ((part, meaning), name)) in given.chain(usual).enumerate() {
-            self.add(name, Role::Part { part, meaning, rank });
+            self.add(name, Role::Part { part, meaning, rank, is_from_flag: rank < from_flags });
         }
     }
 
@@ -258,7 +301,9 @@ fn usual_fields(header: &HeaderName) -> Vec<String> {
     let mut fields: Vec<_> =
         ["http_", "", "request.headers."].iter().map(|prefix| format!("{prefix}{name}")).collect();
     if header == header::HOST {
-        fields.extend(["authority", "request.host", "vhost", "server_name"].map(String::from));
+        fields.extend(
+            ["authority", ":authority", "request.host", "vhost", "server_name"].map(String::from),
+        );
     }
     fields
 }

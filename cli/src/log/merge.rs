@@ -21,6 +21,8 @@ use super::{
 
 /// How many requests are read from one file before the merge looks at the others again.
 const BLOCK: usize = 64;
+/// The memory that is allowed for each line that `--reorder` holds back: 64 MB in all by default.
+const BYTES_PER_LINE: usize = 1_280;
 
 /// The logs to read, and how.
 #[derive(Debug, clap::Args)]
@@ -32,11 +34,17 @@ pub struct LogOptions {
     /// Where the log keeps something, such as `header:x-api-key=api_key` or `account=remote_user`
     ///
     /// TARGET is a header, a cookie, `bearer`, `host` or an extractor's name, as the rules write it,
-    /// or one of time, start, ip, request, method, path, query, status, duration, duration_ms and
-    /// duration_us. FIELD is a JSON field (`a.b` if nested), a column's name or number, or the
+    /// or one of time, start, ip, request, method, path, query, status, duration, duration_ms,
+    /// duration_us and duration_ns. FIELD is a JSON field (`a.b` if nested), a column's name or number, or the
     /// NAME of a trailing `NAME=VALUE`.
     #[arg(long = "field", value_name = "TARGET=FIELD")]
     pub fields: Vec<FieldFlag>,
+
+    /// The logs have X-Forwarded-For as the application saw it, so the logged address is not appended
+    ///
+    /// Without this, a log is taken for that of the proxy in front of the application.
+    #[arg(long)]
+    pub app_log: bool,
 
     /// How many lines are held back, so that those out of order can be put in their place
     #[arg(long, value_name = "LINES", default_value_t = LogOptions::REORDER)]
@@ -45,6 +53,11 @@ pub struct LogOptions {
 
 impl LogOptions {
     pub const REORDER: usize = 50_000;
+
+    /// The most memory that the lines which are held back may take.
+    fn reorder_bytes(&self) -> usize {
+        self.reorder.max(Self::REORDER).saturating_mul(BYTES_PER_LINE)
+    }
 
     /// What the report calls each log.
     pub fn names(&self) -> Vec<String> {
@@ -70,16 +83,20 @@ pub fn read(
         reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })?;
     if summary.requests == 0 {
+        if let Some(lines) = summary.unreadable.values().next() {
+            bail!("{} has no request to replay: {}", options.names().join(", "), lines.cause);
+        }
         bail!("{} has no readable line: it is empty.\n{FORMATS}", options.names().join(", "));
     }
     // Late lines all arrive at one instant, so many of them would be refused for no reason.
     if summary.late > summary.requests / 100 {
         bail!(
-            "{} of {} lines are more than {} lines out of order. Give each log as an argument of \
+            "{} of {} lines are more than {} lines, or {} MB, out of order. Give each log as an argument of \
              its own and not joined to others, or raise --reorder",
             summary.late,
             summary.requests,
-            options.reorder
+            options.reorder,
+            options.reorder_bytes() / 1_000_000
         );
     }
     Ok(summary)
@@ -98,7 +115,8 @@ fn merge(
         behind.push(Reverse((first_time(path, mapping)?, index)));
     }
     let mut open = BTreeMap::new();
-    let (mut parser, mut sorter) = (Parser::new(mapping), Sorter::new(sender));
+    let (mut parser, mut sorter) =
+        (Parser::new(mapping), Sorter::new(sender, options.reorder_bytes()));
     while let Some(Reverse((_, index))) = behind.pop() {
         let mut file = match open.remove(&index) {
             Some(file) => file,
@@ -119,13 +137,13 @@ fn merge(
 fn read_block(
     file: &mut LogFile,
     parser: &mut Parser<'_>,
-    mut each: impl FnMut(Entry),
+    mut each: impl FnMut(Entry) -> anyhow::Result<()>,
 ) -> anyhow::Result<Option<u64>> {
     let mut earliest = None;
     for _ in 0..BLOCK {
         let Some(entry) = file.next(parser)? else { break };
         earliest = Some(entry.start.min(earliest.unwrap_or(u64::MAX)));
-        each(entry);
+        each(entry)?;
     }
     Ok(earliest)
 }
@@ -136,7 +154,7 @@ fn first_time(path: &Path, mapping: &Mapping) -> anyhow::Result<u64> {
         return Ok(0);
     }
     let mut file = LogFile::open(path, &ProgressBar::hidden())?;
-    Ok(read_block(&mut file, &mut Parser::new(mapping), drop)?.unwrap_or(0))
+    Ok(read_block(&mut file, &mut Parser::new(mapping), |_| Ok(()))?.unwrap_or(0))
 }
 
 /// A bar that draws itself only on a terminal, and clears itself when dropped.

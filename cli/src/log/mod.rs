@@ -4,6 +4,7 @@ mod columns;
 mod entry;
 mod file;
 mod json;
+mod layouts;
 mod line;
 mod mapping;
 mod merge;
@@ -13,6 +14,7 @@ mod time;
 
 pub use self::{
     entry::Entry,
+    line::X_FORWARDED_FOR,
     mapping::{Mapping, extractor_header},
     merge::{LogOptions, read},
     sorter::Batch,

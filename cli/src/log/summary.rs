@@ -22,6 +22,9 @@ pub enum Unreadable {
     Address,
     Request,
     TooLong,
+    DurationUnit,
+    NotAccess,
+    NotForwarded,
 }
 
 impl Unreadable {
@@ -33,6 +36,12 @@ impl Unreadable {
             Self::Address => "the client is not an IP address",
             Self::Request => "no method and path, so no application saw a request",
             Self::TooLong => "longer than 1 MB",
+            Self::DurationUnit => {
+                "the duration does not look like seconds; give its unit with \
+                 --field duration_ns=FIELD, duration_us, duration_ms or duration"
+            }
+            Self::NotAccess => "one of Caddy's own messages, and no part of its access log",
+            Self::NotForwarded => "the load balancer answered it, so no application saw a request",
         }
     }
 }
@@ -59,7 +68,13 @@ pub struct Summary {
     pub in_whole_seconds: u64,
     pub without_address: u64,
     pub with_duration: u64,
+    /// Durations that were taken for seconds with no flag to say so: whole numbers above 0, and others.
+    pub whole_durations: u64,
+    pub fractional_durations: u64,
     pub with_status: u64,
+    pub with_query: u64,
+    /// Lines on which a private address was appended to a logged `X-Forwarded-For`.
+    pub with_private_hop: u64,
     /// One count for each header of the mapping.
     pub with_header: Vec<u64>,
     /// Lines that came too far out of order to be put in their place.
@@ -88,6 +103,9 @@ impl Summary {
 
     /// Whether `source` has to come from a field of its own, and no line had that field.
     pub fn lacks(&self, source: &KeySource, mapping: &Mapping) -> bool {
+        if source.to_string().starts_with("query:") {
+            return self.with_query == 0;
+        }
         let names = [Some(source.to_string()), source.header_name().map(header_source)];
         let counts = mapping.headers.iter().zip(&self.with_header);
         let counts =

@@ -100,7 +100,7 @@ fn replay(options: &Replay) -> anyhow::Result<Report> {
     let meter = options.html.as_ref().map(|_| PeakMeter::start(new.rules.clone()));
     let runs = || std::iter::once(&new).chain(&old);
     let sources: Vec<_> = runs().flat_map(|run| run.rules.sources()).collect();
-    let mapping = Mapping::new(&sources, &options.logs.fields)?;
+    let mapping = Mapping::new(&sources, &options.logs.fields, options.logs.app_log)?;
     let mut tallies = Comparison::new(runs().map(|run| Tally::new(&run.rules)).collect());
 
     let summary = log::read(&options.logs, &mapping, |batch| {

@@ -57,7 +57,12 @@ pub fn demo(options: &Demo, out: &mut dyn Write) -> anyhow::Result<()> {
     })?;
     let replay = Replay {
         rules,
-        logs: LogOptions { paths: vec![log], fields: Vec::new(), reorder: LogOptions::REORDER },
+        logs: LogOptions {
+            paths: vec![log],
+            fields: Vec::new(),
+            app_log: false,
+            reorder: LogOptions::REORDER,
+        },
         against: None,
         html: Some(folder.join("report.html")),
         open: !options.no_open,

@@ -30,7 +30,7 @@ impl Format {
             ),
             Self::Caddy => writeln!(
                 out,
-                r#"{{"level":"info","ts":{}.{:03},"logger":"http.log.access","msg":"handled request","request":{{"remote_ip":"{client}","remote_port":"41342","client_ip":"{client}","proto":"HTTP/2.0","method":"{method}","host":"{HOST}","uri":"{target}","headers":{{"User-Agent":["{agent}"],"Accept":["*/*"]}}}},"bytes_read":0,"user_id":"","duration":{seconds},"size":{bytes},"status":{status},"resp_headers":{{"Server":["Caddy"]}}}}"#,
+                r#"{{"level":"info","ts":{}.{:03},"logger":"http.log.access","msg":"handled request","request":{{"remote_ip":"{client}","remote_port":"41342","client_ip":"{client}","proto":"HTTP/2.0","method":"{method}","host":"{HOST}","uri":"{target}","headers":{{"User-Agent":["{agent}"],"Accept":["*/*"]}}}},"bytes_read":0,"user_id":"","duration":{seconds:.3},"size":{bytes},"status":{status},"resp_headers":{{"Server":["Caddy"]}}}}"#,
                 end / 1_000,
                 end % 1_000
             ),

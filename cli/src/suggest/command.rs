@@ -70,7 +70,7 @@ struct Suggestion {
 pub fn run(options: &Suggest, out: &mut dyn Write) -> anyhow::Result<()> {
     let rules = rules_file::load(&options.rules)?;
     Player::new(&rules).with_context(|| format!("cannot use {}", options.rules.display()))?;
-    let mapping = Mapping::new(&rules.sources(), &options.logs.fields)?;
+    let mapping = Mapping::new(&rules.sources(), &options.logs.fields, options.logs.app_log)?;
     // A breaker has no limit to choose.
     let rules = rules.retain(|rule| !rule.is_breaker());
     let settings = rules.clone().retain(|_| false);

@@ -275,3 +275,159 @@ fn damaged_lines_are_read_or_counted_and_never_crash() {
     assert_eq!(requests + unreadable, lines);
     assert!(requests > 1_000 && unreadable > 1_000, "{requests} and {unreadable}");
 }
+
+/// The line of `gets`, with `tail` after its user agent.
+fn with_tail(peer: &str, tail: &str) -> String {
+    gets(peer, [0]).replace('\n', &format!(" {tail}\n"))
+}
+
+fn behind(proxies: &str, limit: &str) -> Folder {
+    let rule = rule(&format!("limit = '{limit}'"));
+    Folder::with_rules(&format!("trusted_proxies = {proxies}\n{rule}"))
+}
+
+#[test]
+fn hops_are_counted_as_the_server_behind_the_proxy_counts_them() {
+    let forged: String =
+        (1..=6).map(|n| with_tail("192.0.2.7", &format!("\"203.0.113.{n}\""))).collect();
+    let report = behind("1", "2/min").replay(forged, "");
+    assert_eq!(clients(&report["rules"][0]["worst"]), [("192.0.2.7", 4)]);
+    assert_eq!(report["notes"], json!([]));
+
+    let nginx = with_tail("10.0.0.1", "\"203.0.113.9, 192.0.2.7\"");
+    let envoy = r#"{"start_time":"2026-03-02T12:00:00Z","method":"GET","path":"/","x-forwarded-for":"192.0.2.7,10.0.0.1","downstream_remote_address":"10.0.0.1:9"}"#;
+    let not_envoy = r#"{"ts":1772452800,"request":"GET /","response_code":200,"remote_addr":"192.0.2.7","x_forwarded_for":"203.0.113.9"}"#;
+    for (proxies, line, flags, client, is_noted) in [
+        ("1", &*nginx, "", "10.0.0.1", true),
+        ("2", &nginx, "", "192.0.2.7", true),
+        ("1", &nginx, "--app-log", "192.0.2.7", false),
+        ("['10.0.0.0/8']", &nginx, "", "192.0.2.7", false),
+        ("1", not_envoy, "", "192.0.2.7", false),
+        ("2", envoy, "", "192.0.2.7", false),
+        ("2", &gets("192.0.2.7, 10.0.0.1", [0]), "", "192.0.2.7", false),
+    ] {
+        let report = behind(proxies, "0/min").replay(line, flags);
+        assert_eq!(clients(&report["rules"][0]["worst"]), [(client, 1)], "{proxies}: {line}");
+        assert_eq!(
+            report["notes"].to_string().contains("--app-log"),
+            is_noted,
+            "{proxies}: {line}"
+        );
+    }
+}
+
+#[test]
+fn a_clients_text_is_never_a_fields_name() {
+    let fields = "limit = '0/s'; key = 'account'";
+    for tail in [
+        r#""ts=1700000000""#,
+        r#""-" "time=dark""#,
+        r#""rt=90.5""#,
+        r#""account=admin""#,
+        "ts=1700000000",
+        "start_time=1700000000",
+        "account=admin; rt=90.5",
+    ] {
+        let expected = ("192.0.2.7".into(), "2026-03-02T12:00:00Z".into());
+        assert_eq!(read(fields, with_tail("192.0.2.7", tail), ""), expected, "{tail}");
+    }
+    let line = with_tail("192.0.2.7", "msec=1772452805.5");
+    assert_eq!(read(fields, line, "--field time=msec").1, "2026-03-02T12:00:05Z");
+}
+
+#[test]
+fn ingress_nginx_traefik_and_envoy_have_their_own_columns() {
+    let combined = |second: u8, tail: &str| {
+        format!(
+            r#"192.0.2.7 - - [02/Mar/2026:12:00:0{second} +0000] "POST /a/b?q=x HTTP/1.1" 200 5 "-" "agent 1" {tail}"#
+        )
+    };
+    let ingress = combined(3, "412 3.004 [shop-web-80] [] 10.1.0.4:80 5 3.004 200 9f2c");
+    let traefik = combined(0, r#"17 "web@docker" "http://10.1.0.4:80" 3004ms"#);
+    let envoy = [
+        r#"[2026-03-02T12:00:00.310Z] "POST /a/b?q=x HTTP/2" 200 - 12 5 3004 3001 "192.0.2.7" "agent 1" "9f2c" "shop.example" "10.1.0.4:80""#,
+        r#"[2026-03-02T12:00:00.310Z] "POST /a/b?q=x HTTP/2" 200 - via_upstream - "-" 12 5 3004 3001 "-" "agent 1" "9f2c" "shop.example" "10.1.0.4:80" outbound|80||web 10.1.0.2:50 10.1.0.2:8080 192.0.2.7:40112 - default"#,
+        r#"{":authority":"shop.example","downstream_remote_address":"192.0.2.7:40112","duration":3004,"method":"POST","response_code":200,"response_flags":"-","start_time":"2026-03-02T12:00:00.310Z","user-agent":"agent 1","x-envoy-origin-path":"/a/b?q=x","x-forwarded-for":"192.0.2.7"}"#,
+    ];
+    let one_slot = Folder::with_rules(&rule("in_flight = 1"));
+    for line in envoy.into_iter().chain([&*ingress, &traefik]) {
+        let expected = ("192.0.2.7|POST|/a/b|x|agent 1".into(), "2026-03-02T12:00:00Z".into());
+        assert_eq!(read(SHOW_ALL, line, ""), expected, "{line}");
+        // The slot is still held two seconds on, and is free after four.
+        let report = one_slot.replay(format!("{line}\n{}", gets("192.0.2.7", [2, 4])), "");
+        assert_eq!(totals(&report), [3, 1, 0], "{line}");
+    }
+    for line in envoy {
+        assert_eq!(key("host", line, ""), "shop.example");
+    }
+    for line in [ingress, traefik, combined(0, "0.004"), combined(0, r#""theme=dark""#)] {
+        let notes = behind("2", "5/min").replay(&line, "")["notes"].to_string();
+        assert_has(&notes, &["lacks header:x-forwarded-for"]);
+    }
+    // A format of the user's own is not taken for the default.
+    let custom = r#"[2026-03-02T12:00:00.310Z] "GET / HTTP/2" 200 - 12 5 "10.1.0.4" "192.0.2.7""#;
+    assert_has(&one_slot.replay(custom, "")["notes"].to_string(), &["No client address"]);
+    assert_eq!(key("ip", custom, "--field ip=8"), "192.0.2.7");
+}
+
+fn caddy(logger: &str, duration: &str) -> String {
+    let request = r#"{"remote_ip":"192.0.2.7","method":"GET","uri":"/"}"#;
+    format!(
+        "{{\"ts\":1772452800.5,\"logger\":\"{logger}\",\"request\":{request},\"duration\":{duration},\"status\":502}}\n"
+    )
+}
+
+#[test]
+fn only_caddys_access_log_counts() {
+    let loggers = ["http.handlers.reverse_proxy", "http.log.error.log0", "http.log.access.log0"];
+    let log = loggers.map(|logger| caddy(logger, "0.01")).concat();
+    let report = Folder::with_rules(&rule("limit = '1/min'")).replay(log, "");
+    assert_eq!(totals(&report), [1, 0, 2]);
+    assert_has(&report["unreadable_lines"].to_string(), &["Caddy's own messages"]);
+}
+
+#[test]
+fn a_duration_in_another_unit_gets_a_message_that_names_the_flag() {
+    let folder = Folder::with_rules(&rule("limit = '1/min'"));
+    for nanos in ["14000000", "400000000"] {
+        let line = caddy("http.log.access", nanos);
+        folder.write("access.log", format!("{{\"ts\":1772452800.1,\"msg\":\"serving\"}}\n{line}"));
+        folder.run("replay rules.toml access.log").fails_with(&["line 2", "--field duration_ns="]);
+        let report = folder.replay(line, "--field duration_ns=duration");
+        assert_eq!(report["from"], "2026-03-02T12:00:00Z");
+    }
+    let millis = caddy("http.log.access", "14");
+    assert_has(&folder.replay(&millis, "")["notes"].to_string(), &["--field duration_ms="]);
+    assert_eq!(folder.replay(&millis, "--field duration_ms=duration")["notes"], json!([]));
+}
+
+#[test]
+fn a_query_in_a_field_of_its_own_is_read_or_noted() {
+    let json = |field: &str| {
+        format!(r#"{{"ts":1772452800,"ip":"192.0.2.7","method":"GET","path":"/",{field}}}"#)
+    };
+    for field in [r#""request_query":"q=x""#, r#""query":"?q=x""#] {
+        assert_eq!(key("query:q", json(field), ""), "x");
+    }
+    let unknown = json(r#""params":"q=x""#);
+    let report = Folder::with_rules(&rule("limit = '1/min'; key = 'query:q'")).replay(&unknown, "");
+    assert_has(&report["notes"].to_string(), &["lacks its key query:q", "--field query=FIELD"]);
+    assert_eq!(key("query:q", unknown, "--field query=params"), "x");
+}
+
+#[test]
+fn what_alb_answers_itself_does_not_count() {
+    let alb = |action: &str| {
+        format!(
+            "http 2026-03-02T12:00:01Z app/lb/5 192.0.2.7:2817 - -1 -1 -1 301 - 0 0 \"GET http://example.com:80/ HTTP/1.1\" \"-\" {}\n",
+            ALB_TAIL.replace("forward", action)
+        )
+    };
+    let folder = Folder::with_rules(&rule("limit = '1/min'"));
+    let answered = ["redirect", "waf,fixed-response", "waf", "authenticate", "-"];
+    folder.write("answered.log", answered.map(alb).concat());
+    let report = folder.replay(alb("waf,forward"), "answered.log");
+    assert_eq!(totals(&report), [1, 0, 5]);
+    assert_has(&report["unreadable_lines"].to_string(), &["no application saw"]);
+    folder.run("replay rules.toml answered.log").fails_with(&["the load balancer answered it"]);
+}

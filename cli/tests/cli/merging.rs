@@ -67,3 +67,22 @@ fn a_few_late_lines_are_noted_and_many_are_an_error() {
         .fails_with(&["out of order", "--reorder"]);
     assert_eq!(totals(&folder.run("replay rules.toml joined.log --json").json()), [2_000, 0, 0]);
 }
+
+// Only Linux enforces a limit on address space.
+#[cfg(target_os = "linux")]
+#[test]
+fn long_lines_are_held_back_in_bounded_memory() {
+    let folder = Folder::with_rules(&rule("limit = '1/min'"));
+    let long = format!("GET /{}", "a".repeat(60_000));
+    folder.write("line", crate::support::combined("192.0.2.7", 0, &long, 200));
+    // 480 MB of lines go through 400 MB. glibc would reserve address space for each thread's heap.
+    let script = format!(
+        "ulimit -v 400000; yes \"$(cat line)\" 2>&- | head -n 8000 | \
+         MALLOC_ARENA_MAX=1 '{}' replay rules.toml - --json --html page.html",
+        binary()
+    );
+    let mut shell = std::process::Command::new("sh");
+    let output = shell.args(["-c", &script]).current_dir(folder.path("")).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+    assert_eq!(totals(&serde_json::from_slice(&output.stdout).unwrap()), [8_000, 7_999, 0]);
+}
