@@ -8,6 +8,9 @@ mod live;
 mod merging;
 mod notes;
 mod page;
+// Only Linux has all of 127.0.0.0/8 on its loopback interface, for the clients to come from.
+#[cfg(target_os = "linux")]
+mod proxies;
 mod replay;
 mod suggest;
 mod support;
