@@ -1,11 +1,17 @@
 //! Turns the layer's callbacks into verdicts.
 
-use std::time::Duration;
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
+};
 
 use ahash::HashMap;
 use tower_quota::{Event, Key, Outcome, Quota, Refusal, Rules};
 
 use super::verdict::{Decisions, Keys, RuleDecision, Verdict};
+
+/// How much of a key is kept for the report, in bytes. A client chooses the length of its path.
+const LONGEST_KEY: usize = 256;
 
 struct RecordedRule {
     index: usize,
@@ -89,5 +95,16 @@ impl Recorder {
 }
 
 fn index_of(key: &Key, keys: &mut Keys) -> usize {
-    keys.get_index_of(key).unwrap_or_else(|| keys.insert_full(key.clone()).0)
+    keys.get_index_of(key).unwrap_or_else(|| keys.insert_full(bounded(key)).0)
+}
+
+/// `key`, or if it is long, its start and a hash that tells it from others with that start.
+fn bounded(key: &Key) -> Key {
+    let text = key.to_string();
+    if text.len() <= LONGEST_KEY {
+        return key.clone();
+    }
+    let mut hasher = DefaultHasher::new();
+    key.hash(&mut hasher);
+    format!("{}…{:016x}", &text[..text.floor_char_boundary(LONGEST_KEY)], hasher.finish()).into()
 }

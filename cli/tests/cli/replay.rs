@@ -178,3 +178,15 @@ fn the_demo_finds_the_scraper_and_keeps_rules_that_were_edited() {
     folder.write("shop/rules.toml", rule("limit = '9000/s'"));
     assert_has(&folder.run("demo shop --no-open").success(), &["\n0 refused"]);
 }
+
+#[test]
+fn a_long_key_is_cut_and_still_told_from_others() {
+    let line = |end: &str| {
+        crate::support::combined("192.0.2.7", 0, &format!("GET /{}{end}", "a".repeat(60_000)), 200)
+    };
+    let folder = Folder::with_rules(&rule("limit = '1/min'; key = 'path'"));
+    let report = folder.replay(["x", "y", "x", "y", "x"].map(line).concat(), "");
+    let worst = clients(&report["rules"][0]["worst"]);
+    assert_eq!(worst.iter().map(|(_, refused)| *refused).collect::<Vec<_>>(), [2, 1]);
+    assert!(worst.iter().all(|(key, _)| key.starts_with("/aaa") && key.len() < 300));
+}
