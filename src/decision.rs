@@ -127,8 +127,8 @@ impl Decision {
         self.reason
     }
 
-    /// The most that the key may use at once: its burst, its window's count or its slots. It is `u64::MAX` if
-    /// the quota is unlimited.
+    /// The most that the key may use at once: its burst, its window's count or its slots. A grant raises it
+    /// while more than that is left. It is `u64::MAX` if the quota is unlimited.
     pub fn limit(&self) -> u64 {
         self.capacity
     }

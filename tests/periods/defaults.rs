@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use http::{Method, Request};
 use tower_quota::{
-Backend, BackendError, BackendStore, Change, Records, Rule, StoreError, Effect, Limiter, LintKind, ManualClock, MemoryStore, Quota, RateLimitLayer, Reason, Rules,
-    Store, extract,
+    Backend, BackendError, BackendStore, Change, Effect, Limiter, LintKind, ManualClock,
+    MemoryStore, Quota, RateLimitLayer, Reason, Records, Rule, Rules, Store, StoreError, extract,
 };
 
 use crate::{
@@ -294,7 +294,9 @@ async fn a_refusal_says_what_is_so() {
             .contains("cannot wait for this limiter's store")
     );
 
-    let unlisted = RateLimitLayer::builder().rule(Rule::new("r", Quota::per_hour(9))).store(BackendStore::new(Empty));
+    let unlisted = RateLimitLayer::builder()
+        .rule(Rule::new("r", Quota::per_hour(9)))
+        .store(BackendStore::new(Empty));
     assert_eq!(unlisted.build().unwrap().handle().blocked(9).await, Err(StoreError::CannotList));
 
     let layer = RateLimitLayer::new(Quota::per_hour(1));

@@ -11,6 +11,7 @@ use crate::{
 
 /// The auditor's limit, which is above any count, so that what is left tells what is used.
 const ROOM: u64 = 50_000;
+const BURST: u64 = 1_000;
 const DAY: f64 = 86_400.0;
 
 pub struct Auditor {
@@ -33,7 +34,7 @@ impl Auditor {
                 Algorithm::InFlight => format!("in_flight = {ROOM}"),
                 // A bucket drains at its reader's rate, so that must not be higher than the rule's.
                 Algorithm::TokenBucket | Algorithm::LeakyBucket => {
-                    format!("limit = '{}/day'\nburst = 1000", rule.least_limit())
+                    format!("limit = '{}/day'\nburst = {BURST}", rule.least_limit())
                 }
                 _ => format!("limit = '{ROOM}/{}'", rule.longest_period()),
             };
@@ -111,7 +112,8 @@ async fn read(limiter: &Limiter, rule: &Rule, client: &str) -> Stored {
         Algorithm::LeakyBucket => {
             (decision.full_in().as_secs_f64() / DAY * rule.least_limit() as f64).round() as i64
         }
-        _ => decision.limit() as i64 - decision.remaining() as i64,
+        Algorithm::TokenBucket => BURST as i64 - decision.remaining() as i64,
+        _ => ROOM as i64 - decision.remaining() as i64,
     };
     Stored { used, blocked }
 }
