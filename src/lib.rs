@@ -32,6 +32,7 @@
 //! | `redis` | `RedisStore`, on one server |
 //! | `redis-cluster`, `redis-sentinel`, `redis-tls` | its other kinds of URL |
 //! | `sqlite`, `postgres` | `SqliteStore` and `PostgresStore` |
+//! | `postgres-tls` | TLS to PostgreSQL |
 //! | `config` | [`Rules`] from TOML, and watching a file, a Redis key or a stream |
 //! | `metrics` | counters, gauges and histograms through the `metrics` crate |
 

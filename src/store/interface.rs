@@ -1,6 +1,6 @@
 //! What a limiter asks of a shared store.
 
-use std::sync::Arc;
+use std::{pin::Pin, sync::Arc};
 
 use super::{
     answer::StoreError,
@@ -66,6 +66,11 @@ pub trait Store: Send + Sync + 'static {
     fn blocked(&self, _query: BlockQuery) -> Listing {
         Box::pin(async { Err(StoreError::Unavailable) })
     }
+
+    /// The last step of [`Handle::flush`](crate::Handle::flush), in which SQLite makes its file whole.
+    fn flush(&self) -> Pin<Box<dyn Future<Output = Result<(), StoreError>> + Send + '_>> {
+        Box::pin(async { Ok(()) })
+    }
 }
 
 impl<S: Store + ?Sized> Store for Arc<S> {
@@ -91,6 +96,10 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     fn blocked(&self, query: BlockQuery) -> Listing {
         S::blocked(self, query)
+    }
+
+    fn flush(&self) -> Pin<Box<dyn Future<Output = Result<(), StoreError>> + Send + '_>> {
+        S::flush(self)
     }
 }
 

@@ -41,7 +41,7 @@ pub fn open_store(url: impl AsRef<str>) -> Result<Arc<dyn Store>, Error> {
 /// ```
 #[derive(Debug, Clone, Default)]
 #[must_use]
-#[cfg_attr(not(any(feature = "redis", feature = "sqlite", feature = "postgres")), allow(dead_code))]
+#[cfg_attr(not(feature = "sqlite"), allow(dead_code))]
 pub struct StoreOptions {
     prefix: Option<String>,
     deadline: Option<Duration>,
@@ -100,8 +100,7 @@ impl StoreOptions {
     /// As for [`open_store`], or if an option cannot work.
     pub fn open(&self, url: impl AsRef<str>) -> Result<Arc<dyn Store>, Error> {
         let url = url.as_ref();
-        let (scheme, rest) = url.split_once(':').unwrap_or_default();
-        let path = rest.strip_prefix("//").unwrap_or(rest);
+        let (scheme, _) = url.split_once(':').unwrap_or_default();
         let feature = match scheme.split('+').next() {
             Some("redis" | "rediss") => "redis",
             Some("postgres" | "postgresql") => "postgres",
@@ -112,9 +111,6 @@ impl StoreOptions {
             }
         };
         match feature {
-            "sqlite" if self.must_exist && !std::path::Path::new(path).exists() => {
-                Err(Error::setting("path", format!("{path:?}: there is no such file")))
-            }
             #[cfg(feature = "redis")]
             "redis" => open_with!(self, super::redis::RedisStore::builder(url)),
             #[cfg(feature = "postgres")]
@@ -125,7 +121,8 @@ impl StoreOptions {
             #[cfg(feature = "sqlite")]
             "sqlite" => {
                 use super::backend::{SqliteBackend, SqliteStore};
-                open_with!(self, SqliteStore::builder(SqliteBackend::open(path)?))
+                let backend = SqliteBackend::from_url(url, self.must_exist)?;
+                open_with!(self, SqliteStore::builder(backend))
             }
             _ => Err(Error::setting("url", format!("it needs tower-quota's `{feature}` feature"))),
         }

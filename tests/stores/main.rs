@@ -8,9 +8,11 @@ mod conformance;
 mod counting;
 mod plans;
 mod postgres;
+mod postgres_setups;
 mod quorum;
 mod slots;
 mod sqlite;
+mod sqlite_files;
 #[path = "../support/mod.rs"]
 mod support;
 mod urls;

@@ -21,7 +21,7 @@ use crate::{
 
 const LIMIT: u64 = 1_000_000;
 
-fn store(url: &str) -> PostgresStore {
+pub fn store(url: &str) -> PostgresStore {
     PostgresStore::builder(PostgresBackend::open(url).unwrap()).deadline(PATIENT).open().unwrap()
 }
 
@@ -29,12 +29,12 @@ fn million(store: PostgresStore) -> Limiter {
     strict(store).limit(Quota::per_month(LIMIT)).build().unwrap()
 }
 
-fn as_user(server: &Postgres, user: &str, password: &str) -> String {
+pub fn as_user(server: &Postgres, user: &str, password: &str) -> String {
     server.url().replace(&format!("quota:{PASSWORD}"), &format!("{user}:{password}"))
 }
 
 /// Checks that every request gets the rule's policy, and that the log has `cause` once and no password.
-async fn is_refused_for(url: &str, cause: &str) {
+pub async fn is_refused_for(url: &str, cause: &str) {
     let (logs, limiter) = (Logs::capture(), hundred(store(url)));
     for _ in 0..6 {
         assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable), "{cause}");

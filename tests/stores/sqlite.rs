@@ -17,13 +17,13 @@ use crate::{
 
 const LIMIT: u64 = 1_000_000;
 
-fn file() -> (TempDir, String) {
+pub fn file() -> (TempDir, String) {
     let folder = TempDir::new().unwrap();
     let path = format!("{}/quota.db", folder.path().display());
     (folder, path)
 }
 
-fn store(path: &str) -> SqliteStore {
+pub fn store(path: &str) -> SqliteStore {
     SqliteStore::builder(SqliteBackend::open(path).unwrap()).deadline(PATIENT).open().unwrap()
 }
 

@@ -98,6 +98,34 @@ impl Postgres {
         server
     }
 
+    /// A server that takes only TLS. Its certificate is for 127.0.0.1, and signs itself.
+    pub fn with_tls() -> Self {
+        let mut server = Self::start();
+        let mut openssl = unprivileged("openssl", &server.folder);
+        openssl.args(
+            "req -x509 -newkey rsa:2048 -nodes -subj /CN=quota -keyout data/server.key -out data/server.crt \
+             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+                .split(' '),
+        );
+        assert!(openssl.output().unwrap().status.success(), "openssl failed");
+        let only_tls = "hostssl all all 127.0.0.1/32 md5\n";
+        fs::write(server.folder.path().join("data/pg_hba.conf"), only_tls).unwrap();
+        server.settings.push("ssl=on".into());
+        server.restart();
+        server
+    }
+
+    /// The certificate of a server `with_tls`.
+    pub fn certificate(&self) -> PathBuf {
+        self.folder.path().join("data/server.crt")
+    }
+
+    /// Starts it again as a hot standby, which only reads until it is promoted.
+    pub fn restart_as_standby(&mut self) {
+        fs::write(self.folder.path().join("data/standby.signal"), "").unwrap();
+        self.restart();
+    }
+
     /// Kills it if it runs, and starts it again with its data, on the same port.
     pub fn restart(&mut self) {
         self.kill();

@@ -7,7 +7,11 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_quota::{RateLimitLayer, RequestView, StoreOptions, extract};
 
 use crate::{
-    servers::{process::free_port, redis::Redis},
+    servers::{
+        postgres::{PASSWORD, Postgres},
+        process::free_port,
+        redis::Redis,
+    },
     support::{Folder, assert_has},
 };
 
@@ -143,6 +147,27 @@ async fn clients_in_sqlite() {
     let folder = Folder::with_rules(RULES);
     let url = format!("sqlite:{}", folder.path("limits.db").display());
     Fleet { folder, url }.is_managed_from_the_command_line().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn clients_in_postgres_over_tls() {
+    let server = Postgres::with_tls();
+    let fleet = |options: &str| Fleet {
+        folder: Folder::with_rules(RULES),
+        url: format!("{}?{options}", server.url()),
+    };
+    let verified = format!("sslmode=verify-full&sslrootcert={}", server.certificate().display());
+    fleet(&verified).is_managed_from_the_command_line().await;
+    for options in ["sslmode=require", "sslmode=prefer"] {
+        assert_has(&fleet(options).tool("status", "ann").success(), &["api 3/day 0"]);
+    }
+    for (options, cause) in
+        [("sslmode=disable", "no encryption"), ("sslmode=verify-full", "UnknownIssuer")]
+    {
+        let output = fleet(options).tool("status", "ann");
+        assert!(!output.stderr.contains(PASSWORD));
+        output.fails_with(&[cause]);
+    }
 }
 
 #[test]

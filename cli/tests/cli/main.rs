@@ -16,6 +16,7 @@ mod support;
 #[allow(dead_code)]
 #[path = "../../../tests/support"]
 mod servers {
+    pub mod postgres;
     pub mod process;
     pub mod redis;
 }

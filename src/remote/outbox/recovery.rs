@@ -43,7 +43,14 @@ impl Outbox {
             let next = self.step(&mut cursor);
             let is_empty = || self.backlog(|backlog| backlog.is_empty());
             if is_empty() && self.hearing.load(SeqCst) == 0 && is_empty() && !self.is_recovering() {
-                return Ok(());
+                // Outside a runtime there is no timer.
+                return match runtime::Handle::try_current() {
+                    Ok(_) => {
+                        let flushed = timeout(FLUSH_TIMEOUT, self.store.flush()).await;
+                        flushed.unwrap_or(Err(StoreError::Unavailable))
+                    }
+                    Err(_) => Ok(()),
+                };
             }
             if next == Next::Step {
                 yield_now().await;

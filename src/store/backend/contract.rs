@@ -105,6 +105,12 @@ pub trait Backend: Send + Sync + 'static {
     fn purge(&self) -> impl Future<Output = Result<usize, BackendError>> + Send {
         async { Ok(0) }
     }
+
+    /// Leaves the data as it should be when the process exits. [`Handle::flush`](crate::Handle::flush) calls this
+    /// last, and the back end may be used afterwards. The default does nothing.
+    fn flush(&self) -> impl Future<Output = Result<(), BackendError>> + Send {
+        async { Ok(()) }
+    }
 }
 
 /// What a [`Backend`] holds under one key.

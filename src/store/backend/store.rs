@@ -2,11 +2,14 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
+
 use super::{contract::Backend, layout::Layout, listing, purge::Purger, transport::Driver};
 use crate::{
     clock::ManualClock,
     error::Error,
     store::{
+        answer::StoreError,
         blocked::{BlockQuery, Listing},
         charge::{Charge, Charging},
         interface::Store,
@@ -71,6 +74,16 @@ impl<B: Backend> Store for BackendStore<B> {
     fn blocked(&self, query: BlockQuery) -> Listing {
         let parts = self.0.clone();
         Box::pin(async move { listing::blocked(&*parts.backend, &parts.layout, query).await })
+    }
+
+    fn flush(&self) -> BoxFuture<'_, Result<(), StoreError>> {
+        Box::pin(async {
+            self.0.backend.flush().await.map_err(|error| {
+                let (server, cause) = (self.0.backend.location(), error.cause());
+                tracing::warn!(server, %cause, "cannot flush {}", B::PRODUCT);
+                StoreError::Unavailable
+            })
+        })
     }
 }
 

@@ -5,8 +5,11 @@ mod members;
 
 use std::{fmt, sync::Arc};
 
+use futures_util::future::BoxFuture;
+
 use self::members::Members;
 use super::{
+    answer::StoreError,
     blocked::{BlockQuery, Listing},
     charge::{Charge, Charging},
     interface::Store,
@@ -84,6 +87,10 @@ impl Store for QuorumStore {
 
     fn blocked(&self, query: BlockQuery) -> Listing {
         self.0.first().blocked(query)
+    }
+
+    fn flush(&self) -> BoxFuture<'_, Result<(), StoreError>> {
+        self.0.first().flush()
     }
 }
 

@@ -10,12 +10,12 @@ use std::{
 use parking_lot::Mutex;
 use sqlx::{
     ConnectOptions, PgPool, Row,
-    postgres::{PgConnectOptions, PgDatabaseError, PgRow, PgSeverity},
+    postgres::{PgConnectOptions, PgDatabaseError, PgRow, PgSeverity, PgSslMode},
 };
 
 use super::{
     connections::{Connections, Loan},
-    sql,
+    schema, sql,
 };
 use crate::{
     error::Error,
@@ -24,6 +24,7 @@ use crate::{
 
 // PostgreSQL's error codes.
 const UNDEFINED_TABLE: &str = "42P01";
+const UNDEFINED_FUNCTION: &str = "42883";
 const LOCK_TIMEOUT: &str = "55P03";
 const STATEMENT_TIMEOUT: &str = "57014";
 const STALLED_IN_TRANSACTION: &str = "25P03";
@@ -43,6 +44,9 @@ pub struct PostgresBackend {
     location: String,
     /// Whether the table has been found to be ours since the last error.
     table_checked: AtomicBool,
+    /// While this is set, reads wait for a trial write. Otherwise a server that can only read would pass each probe,
+    /// and be lost again at the next write.
+    write_failed: AtomicBool,
     reconnections: AtomicU64,
     /// The last key that `purge` looked at.
     purged_to: Mutex<String>,
@@ -52,7 +56,7 @@ impl PostgresBackend {
     /// A back end at `url`, which keeps up to three connections. It does not wait for PostgreSQL.
     ///
     /// # Errors
-    /// If the URL is malformed.
+    /// If the URL is malformed, or needs TLS without the `postgres-tls` feature.
     pub fn open(url: impl AsRef<str>) -> Result<Self, Error> {
         let url = url.as_ref();
         let Some(("postgres" | "postgresql", rest)) = url.split_once("://") else {
@@ -66,6 +70,14 @@ impl PostgresBackend {
         }
         let options: PgConnectOptions =
             url.parse().map_err(|error| Error::external(format!("`url`: {error}"), error))?;
+        let needs_tls = matches!(
+            options.get_ssl_mode(),
+            PgSslMode::Require | PgSslMode::VerifyCa | PgSslMode::VerifyFull
+        );
+        if needs_tls && !cfg!(feature = "postgres-tls") {
+            let problem = "its `sslmode` needs tower-quota's `postgres-tls` feature";
+            return Err(Error::setting("url", problem));
+        }
         // PgBouncer refuses a client that sets `extra_float_digits`.
         let options = options.extra_float_digits(None).disable_statement_logging();
         let location = location(&options);
@@ -86,6 +98,7 @@ impl PostgresBackend {
             connections,
             location,
             table_checked: false.into(),
+            write_failed: false.into(),
             reconnections: 0.into(),
             purged_to: Mutex::default(),
         }
@@ -95,9 +108,13 @@ impl PostgresBackend {
     async fn connect(&self) -> Result<Loan<'_>, BackendError> {
         let mut loan = self.connections.borrow().await.map_err(|error| self.not_run(error))?;
         if !self.table_checked.load(Relaxed) {
-            let comment = table_comment(&mut loan).await.map_err(|error| self.not_run(error))?;
-            if comment.as_deref() != Some(sql::FORMAT) {
-                return Err(BackendError::Refused(wrong_table(comment).into()));
+            let problem = schema::prepare(&mut loan).await.map_err(|error| self.not_run(error))?;
+            if let Some(problem) = problem {
+                return Err(BackendError::Refused(problem.into()));
+            }
+            if self.write_failed.load(Relaxed) {
+                loan.query(sql::try_write()).await.map_err(|error| self.not_run(error))?;
+                self.write_failed.store(false, Relaxed);
             }
             self.table_checked.store(true, Relaxed);
         }
@@ -150,7 +167,10 @@ impl PostgresBackend {
                 self.table_checked.store(false, Relaxed);
                 Err(BackendError::InDoubt(error.into()))
             }
-            Err(error) => Err(self.not_run(error)),
+            Err(error) => {
+                self.write_failed.store(true, Relaxed);
+                Err(self.not_run(error))
+            }
         }
     }
 
@@ -208,7 +228,7 @@ fn location(options: &PgConnectOptions) -> String {
     format!("postgres://{host}:{}/{database}", options.get_port())
 }
 
-fn has_code(error: &sqlx::Error, code: &str) -> bool {
+pub(super) fn has_code(error: &sqlx::Error, code: &str) -> bool {
     error.as_database_error().and_then(|error| error.code()).is_some_and(|found| found == code)
 }
 
@@ -223,30 +243,8 @@ fn first_column(rows: Vec<PgRow>) -> sqlx::Result<Vec<String>> {
     rows.iter().map(|row| row.try_get(0)).collect()
 }
 
-fn only(mut rows: Vec<PgRow>) -> sqlx::Result<PgRow> {
+pub(super) fn only(mut rows: Vec<PgRow>) -> sqlx::Result<PgRow> {
     rows.pop().ok_or(sqlx::Error::RowNotFound)
-}
-
-/// The comment on the table, which is made if it is missing.
-async fn table_comment(loan: &mut Loan<'_>) -> sqlx::Result<Option<String>> {
-    let mut table = only(loan.query(sql::FIND_TABLE.into()).await?)?;
-    if !table.try_get::<bool, _>(0)? {
-        loan.query(sql::create_table()).await?;
-        table = only(loan.query(sql::FIND_TABLE.into()).await?)?;
-    }
-    table.try_get(1)
-}
-
-fn wrong_table(comment: Option<String>) -> String {
-    match comment.filter(|comment| comment.starts_with("tower-quota format")) {
-        Some(format) => {
-            format!(
-                "the table tower_quota has {format:?}, and this version reads {:?}",
-                sql::FORMAT
-            )
-        }
-        None => "the table tower_quota is not ours; rename it, or use another schema".into(),
-    }
 }
 
 fn records(keys: &[String], mut rows: Vec<PgRow>) -> sqlx::Result<Records> {
@@ -278,8 +276,12 @@ impl Backend for PostgresBackend {
     async fn write(&self, changes: &[Change]) -> Result<bool, BackendError> {
         match self.commit(self.connect().await?, sql::write(changes, false)).await {
             Err(error) => {
-                let keys: Vec<_> = changes.iter().map(|change| change.key.clone()).collect();
-                self.blame_locks(error, &keys).await?;
+                // Connecting makes a missing function again.
+                if !error.cause().downcast_ref().is_some_and(|it| has_code(it, UNDEFINED_FUNCTION))
+                {
+                    let keys: Vec<_> = changes.iter().map(|change| change.key.clone()).collect();
+                    self.blame_locks(error, &keys).await?;
+                }
                 self.commit(self.connect().await?, sql::write(changes, true)).await
             }
             made => made,

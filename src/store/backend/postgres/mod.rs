@@ -2,6 +2,7 @@
 
 mod backend;
 mod connections;
+mod schema;
 mod sql;
 
 use sqlx::PgPool;
@@ -13,8 +14,7 @@ use crate::error::Error;
 /// A [`Store`](crate::Store) in PostgreSQL, which makes rules hold across all the nodes that share it.
 ///
 /// It makes the table `tower_quota` if that is missing, and works through PgBouncer in transaction mode.
-/// For TLS, turn on one of `sqlx`'s TLS features in your own package. [`PostgresBackend`] shows how to set
-/// options.
+/// TLS needs the `postgres-tls` feature. [`PostgresBackend`] shows how to set options.
 ///
 /// ```
 /// use tower_quota::{PostgresStore, Quota, RateLimitLayer, Rule};
@@ -34,7 +34,7 @@ impl PostgresStore {
     /// A store at `url`, which keeps up to three connections. It does not wait for PostgreSQL.
     ///
     /// # Errors
-    /// If the URL is malformed.
+    /// If the URL is malformed, or needs TLS without the `postgres-tls` feature.
     pub fn open(url: impl AsRef<str>) -> Result<Self, Error> {
         PostgresBackend::open(url).map(Self::new)
     }

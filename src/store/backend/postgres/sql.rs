@@ -3,6 +3,8 @@
 //! Queries carry their values as literals and go by the simple protocol. That is one round trip, and it
 //! leaves nothing on the connection, which PgBouncer's transaction mode would lose. `sqlx` prepares even an
 //! unnamed statement in a round trip of its own, after which PgBouncer may pick another server connection.
+//!
+//! So each query sets, for its own transaction, every server setting that it relies on.
 
 use std::fmt::{self, Display, Write};
 
@@ -11,7 +13,8 @@ use base64::{display::Base64Display, engine::general_purpose::STANDARD};
 use crate::store::backend::Change;
 
 /// This is a stored format. `docs/stores.md` describes it, and a change needs a new version.
-pub(super) const SCHEMA: &str = include_str!("schema.sql");
+pub(super) const SCHEMA: &str =
+    concat!(include_str!("table.sql"), "\n", include_str!("function.sql"));
 /// The comment that `SCHEMA` puts on the table.
 pub(super) const FORMAT: &str = "tower-quota format 1";
 /// The rows that one purge looks at.
@@ -20,9 +23,10 @@ pub(super) const PURGE_STEP: i64 = 1_000;
 /// How long a batch waits for a row before it looks for the keys that are locked.
 const LOCK_PATIENCE_MS: usize = 150;
 
-/// Whether the table exists, and its comment.
-pub(super) const FIND_TABLE: &str = "SELECT to_regclass('tower_quota') IS NOT NULL,
-    obj_description(to_regclass('tower_quota'), 'pg_class')";
+/// What a query starts with, unless it sets a limit of its own on waiting. A session that waits for a lock outlives
+/// its connection, so the server must give up before the queue does, which is after 5 s.
+const SETTINGS: &str =
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '3s';";
 
 /// A string literal that means the same under every server setting.
 struct Text<'a>(&'a str);
@@ -57,22 +61,61 @@ fn key_array(keys: &[String]) -> impl Display {
     fmt::from_fn(move |f| write!(f, "ARRAY[{}]::text[]", commas(keys, |key, f| Text(key).fmt(f))))
 }
 
-/// The nodes of a fleet may all find the table missing at once, so they take turns.
-pub(super) fn create_table() -> String {
+/// One row: whether the table exists, its comment, whether it has our columns, and whether the function exists.
+pub(super) fn find_schema() -> String {
     format!(
-        "DO $create$ BEGIN
+        "{SETTINGS}
+         SELECT found IS NOT NULL, obj_description(found, 'pg_class'),
+             ARRAY(
+                 SELECT attname || ' ' || typname FROM pg_attribute JOIN pg_type ON pg_type.oid = atttypid
+                 WHERE attrelid = found AND attnum > 0 AND NOT attisdropped ORDER BY attnum
+             ) = ARRAY['key text', 'version int8', 'expires timestamptz', 'value bytea'],
+             to_regprocedure('tower_quota_write(text[], bigint[], text[], bigint[], bigint)') IS NOT NULL
+         FROM to_regclass('tower_quota') AS found"
+    )
+}
+
+/// The nodes of a fleet may all find the schema missing at once, so they take turns.
+fn create(statements: &str) -> String {
+    format!(
+        "{SETTINGS}
+         DO $create$ DECLARE grantee text; BEGIN
              PERFORM pg_advisory_xact_lock(hashtext('tower_quota'));
-             {SCHEMA}
+             {statements}
          EXCEPTION WHEN duplicate_table THEN
              NULL;
          END $create$"
     )
 }
 
+/// Default privileges may give each new table to a role that the public can use, so they are taken back. The
+/// function needs no such care, since it runs with its caller's rights.
+pub(super) fn create_schema() -> String {
+    create(&format!(
+        "{SCHEMA}
+         FOR grantee IN
+             SELECT DISTINCT CASE acl.grantee WHEN 0 THEN 'PUBLIC' ELSE acl.grantee::regrole::text END
+             FROM pg_class, aclexplode(relacl) AS acl
+             WHERE pg_class.oid = to_regclass('tower_quota') AND acl.grantee <> relowner
+         LOOP
+             EXECUTE 'REVOKE ALL ON tower_quota FROM ' || grantee;
+         END LOOP;"
+    ))
+}
+
+pub(super) fn create_function() -> String {
+    create(include_str!("function.sql"))
+}
+
 /// A row for each key that is present, and then one with the time in microseconds.
 pub(super) fn read(keys: &[String]) -> String {
+    format!("{SETTINGS} {}", select(keys))
+}
+
+fn select(keys: &[String]) -> String {
     format!(
-        "SELECT key, version, value FROM tower_quota WHERE key = ANY ({}) AND version <> 0;
+        "SET LOCAL bytea_output = hex;
+         SELECT key, version, value FROM tower_quota WHERE key = ANY ({}) AND version <> 0;
          SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
         key_array(keys)
     )
@@ -89,7 +132,7 @@ pub(super) fn lock_and_read(keys: &[String]) -> String {
          ON CONFLICT (key) DO UPDATE SET version = 0 WHERE false;
          {}",
         key_array(keys),
-        read(keys)
+        select(keys)
     )
 }
 
@@ -100,6 +143,8 @@ pub(super) fn write(changes: &[Change], is_patient: bool) -> String {
     format!(
         "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
          SET LOCAL statement_timeout = {patience};
+         SET LOCAL array_nulls = on;
+         SET LOCAL exit_on_error = off;
          SELECT tower_quota_write(ARRAY[{}]::text[], '{{{}}}', '{{{}}}', '{{{}}}', {})",
         commas(changes, |change, f| Text(&change.key).fmt(f)),
         commas(changes, |change, f| (change.expected.unwrap_or(0) as i64).fmt(f)),
@@ -109,6 +154,17 @@ pub(super) fn write(changes: &[Change], is_patient: bool) -> String {
         }),
         commas(changes, |change, f| (change.ttl.as_millis() + 1).fmt(f)),
         fastrand::i64(1..),
+    )
+}
+
+/// Changes nothing, but fails where every write would: on a standby, without a right, or under a table lock.
+pub(super) fn try_write() -> String {
+    format!(
+        "{SETTINGS}
+         INSERT INTO tower_quota SELECT * FROM tower_quota WHERE false
+         ON CONFLICT (key) DO UPDATE SET version = 0;
+         {}",
+        write(&[], true)
     )
 }
 
@@ -126,7 +182,8 @@ pub(super) fn locked(keys: &[String]) -> String {
 pub(super) fn list(prefix: &str, after: &str, limit: usize) -> String {
     let (prefix, after) = (Text(prefix), Text(after));
     format!(
-        "SELECT key FROM tower_quota
+        "{SETTINGS}
+         SELECT key FROM tower_quota
          WHERE key >= {prefix} AND key > {after} AND key < {prefix} || chr(127) AND version <> 0
          ORDER BY key LIMIT {limit}"
     )
@@ -135,10 +192,10 @@ pub(super) fn list(prefix: &str, after: &str, limit: usize) -> String {
 /// One row: the last key that was looked at, how many were, and how many were removed.
 ///
 /// It walks the keys in order, since an index of expiry times would have to change with every write. It
-/// skips rows that are locked, so it waits for nobody and cannot be part of a deadlock.
+/// skips rows that are locked, so it waits for no writer and cannot be part of a deadlock.
 pub(super) fn purge(after: &str) -> String {
     format!(
-        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+        "{SETTINGS}
          WITH seen AS (
              SELECT key, expires FROM tower_quota WHERE key > {} ORDER BY key LIMIT {PURGE_STEP}
          ), expired AS (

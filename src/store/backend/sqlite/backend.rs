@@ -4,16 +4,19 @@
 //! between this thread and the connection's.
 
 use std::{
-    fs::File,
     io,
     path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, SystemTime},
 };
 
 use sqlx::{Connection, Row, SqliteConnection};
-use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::sync::Mutex;
 
-use super::file::{classify, connect};
+use super::{file::create_if_missing, link::Link};
 use crate::{
     error::Error,
     store::backend::contract::{Backend, BackendError, Change, Record, Records},
@@ -36,8 +39,9 @@ const PURGE_STEP: i64 = 1_000;
 #[derive(Debug)]
 pub struct SqliteBackend {
     path: PathBuf,
-    sync_every_write: bool,
-    connection: Mutex<Option<SqliteConnection>>,
+    link: Mutex<Link>,
+    /// The link's count of lost files, to read without its lock.
+    losses: Arc<AtomicU64>,
     /// The last key that `purge` looked at.
     purged_to: Mutex<String>,
 }
@@ -59,17 +63,12 @@ impl SqliteBackend {
         if absolute.to_str().is_none() {
             return Err(error("SQLite needs a path in UTF-8".into()));
         }
-        // Closing a file drops every lock that this process has on it, so one that exists is not opened.
-        match File::create_new(&absolute) {
-            Ok(_) => {}
-            Err(_) if absolute.is_file() => {}
-            Err(_) if absolute.exists() => return Err(error("it is not a file".into())),
-            Err(cause) => return Err(failed(cause)),
-        }
+        create_if_missing(&absolute).map_err(failed)?;
+        let losses = Arc::<AtomicU64>::default();
         Ok(Self {
+            link: Link::new(absolute.clone(), losses.clone()).into(),
             path: absolute,
-            sync_every_write: false,
-            connection: Mutex::default(),
+            losses,
             purged_to: Mutex::default(),
         })
     }
@@ -77,17 +76,9 @@ impl SqliteBackend {
     /// Whether each batch waits for the disk; off by default. What was admitted survives a crash of the
     /// process either way. With this, it also survives a power cut.
     #[must_use]
-    pub fn sync_every_write(self, sync_every_write: bool) -> Self {
-        Self { sync_every_write, ..self }
-    }
-
-    async fn connection(&self) -> Result<MappedMutexGuard<'_, SqliteConnection>, BackendError> {
-        let mut kept = self.connection.lock().await;
-        let connection = match kept.take() {
-            Some(connection) => connection,
-            None => connect(&self.path, self.sync_every_write).await?,
-        };
-        Ok(MutexGuard::map(kept, |kept| kept.insert(connection)))
+    pub fn sync_every_write(mut self, sync_every_write: bool) -> Self {
+        self.link.get_mut().sync_every_write = sync_every_write;
+        self
     }
 }
 
@@ -128,7 +119,7 @@ async fn write(connection: &mut SqliteConnection, changes: &[Change]) -> sqlx::R
     }
     let statement = sqlx::query(
         "WITH change(key, expected, expires, start, length) AS MATERIALIZED (
-             SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3, value ->> 4 FROM jsonb_each(?1)
+             SELECT value ->> 0, value ->> 1, value ->> 2, value ->> 3, value ->> 4 FROM json_each(?1)
          )
          INSERT INTO tower_quota (key, version, expires, value)
          SELECT key, ?3, expires, substr(?2, start, length) FROM change
@@ -144,6 +135,25 @@ async fn write(connection: &mut SqliteConnection, changes: &[Change]) -> sqlx::R
     Ok(statement.execute(connection).await?.rows_affected() > 0)
 }
 
+/// Takes one step on from the key `from`. It walks the keys in order, since an index of expiry times would slow
+/// every write.
+async fn purge(connection: &mut SqliteConnection, from: &mut String) -> sqlx::Result<usize> {
+    let now = epoch_ms(SystemTime::now());
+    let step = sqlx::query_as(
+        "SELECT coalesce(max(key), ''), count(*), count(*) FILTER (WHERE expires < ?2)
+         FROM (SELECT key, expires FROM tower_quota WHERE key > ?1 ORDER BY key LIMIT ?3)",
+    );
+    let step = step.bind(&*from).bind(now).bind(PURGE_STEP).fetch_one(&mut *connection);
+    let (to, seen, expired): (String, i64, i64) = step.await?;
+    if expired > 0 {
+        let delete =
+            sqlx::query("DELETE FROM tower_quota WHERE key > ? AND key <= ? AND expires < ?");
+        delete.bind(&*from).bind(&to).bind(now).execute(connection).await?;
+    }
+    *from = if seen == PURGE_STEP { to } else { String::new() };
+    Ok(expired as usize)
+}
+
 impl Backend for SqliteBackend {
     const PRODUCT: &'static str = "SQLite";
     /// A file is never far away. It is slow only while another process writes or the disk stalls, and
@@ -155,11 +165,15 @@ impl Backend for SqliteBackend {
     }
 
     async fn read(&self, keys: &[String]) -> Result<Records, BackendError> {
-        read(&mut *self.connection().await?, keys).await.map_err(classify)
+        let mut link = self.link.lock().await;
+        let records = read(link.connection().await?, keys).await;
+        link.outcome(records).await
     }
 
     async fn write(&self, changes: &[Change]) -> Result<bool, BackendError> {
-        write(&mut *self.connection().await?, changes).await.map_err(classify)
+        let mut link = self.link.lock().await;
+        let made = write(link.connection().await?, changes).await;
+        link.outcome(made).await
     }
 
     async fn update(
@@ -167,14 +181,16 @@ impl Backend for SqliteBackend {
         keys: &[String],
         decide: impl FnOnce(Records) -> Vec<Change> + Send,
     ) -> Result<bool, BackendError> {
-        let mut connection = self.connection().await?;
+        let mut link = self.link.lock().await;
+        let connection = link.connection().await?;
         let locked = async {
             let mut transaction = connection.begin_with("BEGIN IMMEDIATE").await?;
             let changes = decide(read(&mut transaction, keys).await?);
             let made = changes.is_empty() || write(&mut transaction, &changes).await?;
             transaction.commit().await.map(|()| made)
         };
-        locked.await.map_err(classify)
+        let made = locked.await;
+        link.outcome(made).await
     }
 
     async fn list(
@@ -188,26 +204,30 @@ impl Backend for SqliteBackend {
              WHERE key >= max(?1, ?2) AND key <> ?2 AND key < ?1 || char(127) ORDER BY key LIMIT ?3",
         );
         let keys = keys.bind(prefix).bind(after).bind(limit as i64);
-        keys.fetch_all(&mut *self.connection().await?).await.map(Some).map_err(classify)
+        let mut link = self.link.lock().await;
+        let keys = keys.fetch_all(link.connection().await?).await;
+        link.outcome(keys).await.map(Some)
     }
 
-    /// It walks the keys in order, since an index of expiry times would slow every write.
+    fn reconnections(&self) -> u64 {
+        self.losses.load(Relaxed)
+    }
+
     async fn purge(&self) -> Result<usize, BackendError> {
         let mut from = self.purged_to.lock().await;
-        let connection = &mut *self.connection().await?;
-        let now = epoch_ms(SystemTime::now());
-        let step = sqlx::query_as(
-            "SELECT coalesce(max(key), ''), count(*), count(*) FILTER (WHERE expires < ?2)
-             FROM (SELECT key, expires FROM tower_quota WHERE key > ?1 ORDER BY key LIMIT ?3)",
-        );
-        let step = step.bind(&*from).bind(now).bind(PURGE_STEP).fetch_one(&mut *connection);
-        let (to, seen, expired): (String, i64, i64) = step.await.map_err(classify)?;
-        if expired > 0 {
-            let delete =
-                sqlx::query("DELETE FROM tower_quota WHERE key > ? AND key <= ? AND expires < ?");
-            delete.bind(&*from).bind(&to).bind(now).execute(connection).await.map_err(classify)?;
+        let mut link = self.link.lock().await;
+        let removed = purge(link.connection().await?, &mut from).await;
+        link.outcome(removed).await
+    }
+
+    /// Copies the `-wal` into the file. A passive checkpoint holds up no other process that uses it.
+    async fn flush(&self) -> Result<(), BackendError> {
+        let mut link = self.link.lock().await;
+        if !link.is_open() {
+            return Ok(());
         }
-        *from = if seen == PURGE_STEP { to } else { String::new() };
-        Ok(expired as usize)
+        let checkpoint = sqlx::query("PRAGMA wal_checkpoint(PASSIVE)");
+        let done = checkpoint.execute(link.connection().await?).await;
+        link.outcome(done).await.map(drop)
     }
 }

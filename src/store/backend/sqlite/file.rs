@@ -2,7 +2,7 @@
 //!
 //! This is a stored format. `docs/stores.md` describes it, and a change needs a new version.
 
-use std::{path::Path, time::Duration};
+use std::{fs::File, io, path::Path, time::Duration};
 
 use sqlx::{
     AssertSqlSafe, ConnectOptions, Connection, SqliteConnection,
@@ -22,18 +22,36 @@ const BUSY: i32 = 5;
 const IO_ERROR: i32 = 10;
 const IO_ERROR_IN_WRITE: i32 = 778;
 
+/// Makes the file, for its owner alone, since it holds clients' addresses. SQLite gives the files beside it the
+/// same mode. Closing a file drops every lock that this process has on it, so one that exists is not opened.
+pub(super) fn create_if_missing(path: &Path) -> io::Result<()> {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    match options.write(true).create_new(true).open(path) {
+        Ok(_) => Ok(()),
+        Err(_) if path.is_file() => Ok(()),
+        Err(_) if path.exists() => Err(io::Error::other("it is not a file")),
+        Err(cause) => Err(cause),
+    }
+}
+
 pub(super) async fn connect(
     path: &Path,
     sync_every_write: bool,
 ) -> Result<SqliteConnection, BackendError> {
+    create_if_missing(path)
+        .map_err(|cause| BackendError::Refused(format!("cannot make the file: {cause}").into()))?;
     let options = SqliteConnectOptions::new()
         .filename(path)
-        .create_if_missing(true)
         .busy_timeout(BUSY_TIMEOUT)
         .synchronous(match sync_every_write {
             true => SqliteSynchronous::Full,
             false => SqliteSynchronous::Normal,
         })
+        // On macOS a plain sync leaves the data in the drive's cache.
+        .pragma("fullfsync", if sync_every_write { "ON" } else { "OFF" })
+        .pragma("checkpoint_fullfsync", "ON")
         // Each key that changes writes its whole page, and each checkpoint waits for the disk twice.
         .page_size(1_024)
         .pragma("wal_autocheckpoint", "16000")
@@ -49,7 +67,9 @@ pub(super) async fn connect(
     loop {
         match sqlx::query("PRAGMA journal_mode = WAL").execute(&mut connection).await {
             Err(error) if code(&error) == Some(BUSY) && tries_left > 0 => tries_left -= 1,
-            outcome => return outcome.map(|_| connection).map_err(classify),
+            Err(error) => return Err(classify(error)),
+            // The first read in WAL mode makes the `-wal` and `-shm` files.
+            Ok(_) => return is_empty(&mut connection).await.map(|_| connection),
         }
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
@@ -90,7 +110,7 @@ async fn create_table(connection: &mut SqliteConnection) -> Result<(), BackendEr
     transaction.commit().await.map_err(classify)
 }
 
-fn code(error: &sqlx::Error) -> Option<i32> {
+pub(super) fn code(error: &sqlx::Error) -> Option<i32> {
     error.as_database_error()?.code()?.parse().ok()
 }
 
@@ -103,5 +123,20 @@ pub(super) fn classify(error: sqlx::Error) -> BackendError {
         }
         Some(_) => BackendError::Refused(error.into()),
         None => BackendError::InDoubt(error.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn sync_every_write_asks_the_drive_to_empty_its_cache() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut connection = connect(&folder.path().join("quota.db"), true).await.unwrap();
+        for (pragma, expected) in [("PRAGMA fullfsync", 1), ("PRAGMA synchronous", 2)] {
+            let value = sqlx::query_scalar::<_, i64>(pragma).fetch_one(&mut connection).await;
+            assert_eq!(value.unwrap(), expected, "{pragma}");
+        }
     }
 }

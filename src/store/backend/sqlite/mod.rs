@@ -2,6 +2,8 @@
 
 mod backend;
 mod file;
+mod link;
+mod url;
 
 use std::path::Path;
 

@@ -1,12 +1,3 @@
-CREATE TABLE tower_quota (
-    key text COLLATE "C" PRIMARY KEY,
-    version bigint NOT NULL,
-    expires timestamptz NOT NULL,
-    value bytea NOT NULL
-) WITH (fillfactor = 70);
-
-COMMENT ON TABLE tower_quota IS 'tower-quota format 1';
-
 -- Writes every value, or none if a key's version is not the expected one. Version 0 means an absent key,
 -- and a key with a null value is only checked. Rows are taken in key order, so writers cannot deadlock.
 CREATE OR REPLACE FUNCTION tower_quota_write(
