@@ -20,6 +20,8 @@ use zookeeper_client::{
 const KEYS: &str = "/tower-quota/keys";
 /// ZooKeeper tells its time only as the time of a write, so this node is written to read the clock.
 const CLOCK: &str = "/tower-quota/clock";
+/// The default of the server's `multiRead.maxOps`.
+const MAX_READS: usize = 1_000;
 const PERSISTENT: CreateOptions<'_> = CreateMode::Persistent.with_acls(Acls::anyone_all());
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'/').add(b'%').add(b'.');
 
@@ -60,15 +62,20 @@ impl ZooKeeper {
         let client = self.client().await?;
         // The server that we talk to may be behind the leader.
         client.sync(KEYS).await?;
-        let mut reader = client.new_multi_reader();
-        paths.iter().try_for_each(|path| reader.add_get_data(path))?;
-        reader.add_get_data(KEYS)?;
-        let mut results = reader.commit().await?;
-        let Some(MultiReadResult::Data { stat: parent, .. }) = results.pop() else {
+        // `KEYS` is read first, so that a purge between two calls fails the write that follows.
+        let paths: Vec<_> = [KEYS].into_iter().chain(paths.iter().map(String::as_str)).collect();
+        let mut results = Vec::with_capacity(paths.len());
+        for some in paths.chunks(MAX_READS) {
+            let mut reader = client.new_multi_reader();
+            some.iter().try_for_each(|path| reader.add_get_data(path))?;
+            results.extend(reader.commit().await?);
+        }
+        let mut results = results.into_iter();
+        let Some(MultiReadResult::Data { stat: parent, .. }) = results.next() else {
             self.client.lock().await.take();
             return Err(Error::NoNode);
         };
-        let nodes = results.into_iter().map(|result| match result {
+        let nodes = results.map(|result| match result {
             MultiReadResult::Data { data, stat } if data.len() >= 8 => {
                 let ttl_ms = i64::from_be_bytes(std::array::from_fn(|index| data[index]));
                 Ok(Some(Node { stat, ttl_ms, value: data[8..].into() }))
