@@ -21,18 +21,27 @@ pub struct Namespace {
     name: String,
     /// The notification whose release was last read. Apollo answers -1 at once.
     notification: i64,
+    /// What that notification said of each namespace behind ours. A public one belongs to another app.
+    messages: Value,
 }
 
 impl Namespace {
     /// `server` is the URL of Apollo's config service.
     pub fn new(server: &str, app: &str, name: &str) -> Self {
         let server = server.trim_end_matches('/').into();
-        Self { client: Client::new(), server, app: app.into(), name: name.into(), notification: -1 }
+        Self {
+            client: Client::new(),
+            server,
+            app: app.into(),
+            name: name.into(),
+            notification: -1,
+            messages: Value::Null,
+        }
     }
 
     /// The text as it is now.
     pub async fn read(&self) -> Result<String, Failure> {
-        self.read_at(self.notification).await
+        self.read_at(&self.messages).await
     }
 
     /// The text, and then each new release of it. Errors are logged and tried again.
@@ -63,18 +72,19 @@ impl Namespace {
         }
         let news: Value = response.json().await?;
         let notification = news[0]["notificationId"].as_i64().ok_or("no notificationId")?;
-        let text = self.read_at(notification).await?;
+        let messages = &news[0]["messages"];
+        let text = self.read_at(messages).await?;
         // Only now, so that a failed read is announced again.
-        self.notification = notification;
+        (self.notification, self.messages) = (notification, messages.clone());
         Ok(Some(text))
     }
 
-    /// Naming the notification keeps a config service from answering with an older release from its cache.
-    async fn read_at(&self, notification: i64) -> Result<String, Failure> {
+    /// A notification's `messages` keep a config service from answering with an older release from its cache.
+    async fn read_at(&self, messages: &Value) -> Result<String, Failure> {
         let Self { server, app, name, .. } = self;
-        let messages = json!({ "details": { format!("{app}+{CLUSTER}+{name}"): notification } });
         let request = self.client.get(format!("{server}/configs/{app}/{CLUSTER}/{name}"));
-        let request = request.query(&[("messages", messages.to_string())]).timeout(TIMEOUT);
+        let messages = messages.is_object().then(|| messages.to_string());
+        let request = request.query(&[("messages", messages)]).timeout(TIMEOUT);
         let release: Value = request.send().await?.error_for_status()?.json().await?;
         let text = release["configurations"]["content"].as_str();
         Ok(text.ok_or("the namespace has no content; make it in the txt format")?.into())

@@ -5,7 +5,7 @@ use std::{
     io::{BufRead, BufReader},
     process::{Child, Command, Stdio},
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicU32, Ordering::SeqCst},
     },
     time::{Duration, Instant},
@@ -20,10 +20,15 @@ use axum::{
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, time};
 
+/// The namespace is public, so its releases go by the name of the app that owns it.
+const WATCHED: &str = "platform+default+rate-limits.txt";
+
 #[derive(Default)]
 struct Apollo {
     /// The latest notification's id, and the text of its release.
     release: watch::Sender<(i64, String)>,
+    /// The config service reloads this only for a read whose `messages` name a newer release.
+    cached: Mutex<Option<(i64, String)>>,
     reads_to_fail: AtomicU32,
     idle_polls: AtomicU32,
 }
@@ -48,14 +53,25 @@ async fn notifications(
         apollo.idle_polls.fetch_add(1, SeqCst);
         return Err(StatusCode::NOT_MODIFIED);
     };
-    Ok(Json(json!([{ "namespaceName": "rate-limits.txt", "notificationId": newer.0 }])))
+    Ok(Json(json!([{
+        "namespaceName": "rate-limits.txt",
+        "notificationId": newer.0,
+        "messages": { "details": { WATCHED: newer.0 } },
+    }])))
 }
 
-async fn configs(State(apollo): State<Arc<Apollo>>) -> Result<Json<Value>, StatusCode> {
+async fn configs(
+    State(apollo): State<Arc<Apollo>>,
+    Query(query): Query<HashMap<String, String>>,
+) -> Result<Json<Value>, StatusCode> {
     if apollo.reads_to_fail.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok() {
         return Err(StatusCode::INTERNAL_SERVER_ERROR);
     }
-    let (id, text) = apollo.release.borrow().clone();
+    let messages = query.get("messages").map(|it| serde_json::from_str::<Value>(it).unwrap());
+    let named = messages.and_then(|messages| messages["details"][WATCHED].as_i64());
+    let mut cached = apollo.cached.lock().unwrap();
+    cached.take_if(|(id, _)| named > Some(*id));
+    let (id, text) = cached.get_or_insert_with(|| apollo.release.borrow().clone());
     Ok(Json(json!({ "configurations": { "content": text }, "releaseKey": id.to_string() })))
 }
 
@@ -77,7 +93,7 @@ async fn eventually(what: &str, condition: impl AsyncFn() -> bool) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn it_follows_releases_through_idle_polls_bad_text_and_a_failed_read() {
+async fn it_follows_a_public_namespace_through_idle_polls_bad_text_and_a_failed_read() {
     let apollo = Arc::new(Apollo::default());
     apollo.publish("1000/hour");
     let routes = Router::new()
