@@ -65,16 +65,18 @@ async fn new_files_are_their_owners_alone_and_a_flush_makes_the_database_whole()
 
 #[tokio::test]
 async fn files_that_are_deleted_in_use_are_noticed_and_written_again() {
-    for deleted in [&[""][..], &["-wal"], &["-shm"], &["-wal", "-shm"], &SUFFIXES] {
+    let cases = [&[""][..], &["-wal"], &["-shm"], &["-wal", "-shm"], &SUFFIXES];
+    // With no request after the deletion, the flush is the first to meet it.
+    for (deleted, later) in cases.into_iter().flat_map(|deleted| [(deleted, 5), (deleted, 0)]) {
         let ((_folder, path), logs) = (file(), Logs::capture());
         let limiter = hundred(store(&path));
         assert_eq!(admitted(&limiter, "ann", 30).await, 30);
         deleted.iter().for_each(|suffix| fs::remove_file(format!("{path}{suffix}")).unwrap());
-        assert_eq!(admitted(&limiter, "bob", 5).await, 5);
+        assert_eq!(admitted(&limiter, "bob", later).await, later);
         limiter.flush().await.unwrap();
         assert_eq!(logs.count("deleted or replaced"), 1, "{deleted:?}: {}", logs.text());
         let left = [left_in_copy(&path, "ann").await, left_in_copy(&path, "bob").await];
-        assert_eq!(left, [70, 95], "{deleted:?}");
+        assert_eq!(left, [70, 100 - later as u64], "{deleted:?}");
     }
 }
 
