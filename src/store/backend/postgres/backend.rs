@@ -14,7 +14,7 @@ use sqlx::{
 };
 
 use super::{
-    connections::{Connections, Loan},
+    connections::{Connections, Loan, has_code, only},
     schema, sql,
 };
 use crate::{
@@ -228,10 +228,6 @@ fn location(options: &PgConnectOptions) -> String {
     format!("postgres://{host}:{}/{database}", options.get_port())
 }
 
-pub(super) fn has_code(error: &sqlx::Error, code: &str) -> bool {
-    error.as_database_error().and_then(|error| error.code()).is_some_and(|found| found == code)
-}
-
 /// Whether the connection has ended. Any other error has rolled its transaction back.
 fn is_disconnection(error: &sqlx::Error) -> bool {
     let reply = error.as_database_error().and_then(|it| it.try_downcast_ref::<PgDatabaseError>());
@@ -241,10 +237,6 @@ fn is_disconnection(error: &sqlx::Error) -> bool {
 
 fn first_column(rows: Vec<PgRow>) -> sqlx::Result<Vec<String>> {
     rows.iter().map(|row| row.try_get(0)).collect()
-}
-
-pub(super) fn only(mut rows: Vec<PgRow>) -> sqlx::Result<PgRow> {
-    rows.pop().ok_or(sqlx::Error::RowNotFound)
 }
 
 fn records(keys: &[String], mut rows: Vec<PgRow>) -> sqlx::Result<Records> {

@@ -79,3 +79,11 @@ impl Drop for Loan<'_> {
         }
     }
 }
+
+pub(super) fn has_code(error: &sqlx::Error, code: &str) -> bool {
+    error.as_database_error().and_then(|error| error.code()).is_some_and(|found| found == code)
+}
+
+pub(super) fn only(mut rows: Vec<PgRow>) -> sqlx::Result<PgRow> {
+    rows.pop().ok_or(sqlx::Error::RowNotFound)
+}

@@ -3,8 +3,7 @@
 use sqlx::FromRow;
 
 use super::{
-    backend::{has_code, only},
-    connections::Loan,
+    connections::{Loan, has_code, only},
     sql,
 };
 
