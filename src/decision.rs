@@ -194,11 +194,25 @@ pub struct Refusal {
     pub(crate) responder: Option<Responder>,
 }
 
-/// A layer's `on_refusal`, for a refusal to turn itself into a response with. Only the code that makes
-/// responses knows its type.
+/// The layer that a limiter belongs to, for a refusal to turn itself into a response with.
 #[derive(Clone)]
 #[cfg_attr(not(feature = "axum"), allow(dead_code))]
-pub(crate) struct Responder(pub Arc<dyn Any + Send + Sync>);
+pub(crate) struct Responder {
+    /// See [`RefusedInside::layer`].
+    pub layer: usize,
+    /// Its `on_refusal`. Only the code that makes responses knows the type.
+    pub callback: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+/// Marks the response of a refusal inside a layer, by a route's rule or by a handle's limiter. The layer then gives
+/// back its own charges.
+#[derive(Clone)]
+pub(crate) struct RefusedInside {
+    /// The address of what the layer, its routes and its handles share.
+    pub layer: usize,
+    /// The decisions that the response has no header fields for yet.
+    pub unreported: Verdict,
+}
 
 impl fmt::Debug for Responder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -22,6 +22,7 @@
 //! | limit any other service, or an outbound client | [`RateLimitLayer::keyed`] |
 //! | limit from a handler or a job, or take a lock | [`Limiter`] |
 //! | share limits across a fleet, or keep them through a restart | `RedisStore`, `PostgresStore`, `SqliteStore`, [`Backend`] |
+//! | bill what each client has used | [`Usage`], [`Threshold`] |
 //! | change rules while running | [`Handle`], [`Rules`] |
 //! | test your limits without sleeping | [`ManualClock`], [`MemoryStore`] |
 //!
@@ -55,6 +56,7 @@ mod rule;
 mod store;
 mod table;
 mod telemetry;
+mod usage;
 
 // What a feature gates is named here, so that the compiler tells a user which feature is missing.
 #[cfg(feature = "config")]
@@ -84,11 +86,12 @@ pub use self::{
         RateLimitLayerBuilder, ResponseBody, ResponseFuture,
     },
     limiter::{BlockedClient, Limiter, LimiterBuilder, Offender, Permit, Scope},
-    quota::Quota,
+    quota::{Overage, Quota},
     remote::OnStoreError,
     response::{IntoRefusalResponse, RefusalBody},
     rule::{Reply, *},
     store::*,
+    usage::{PeriodUsage, Threshold, Usage},
 };
 
 /// Without this, the compiler would only say that `FromStr` is missing.
@@ -116,6 +119,7 @@ mod manual {
         Readme: "../README.md",
         Accounting: "../docs/accounting.md",
         Algorithms: "../docs/algorithms.md",
+        Billing: "../docs/billing.md",
         Guide: "../docs/guide.md",
         Migrating: "../docs/migrating.md",
         Operating: "../docs/operating.md",

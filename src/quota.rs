@@ -41,10 +41,26 @@ const UNITS: [(u64, Form, &[&str]); 7] = [
 pub struct Quota {
     count: u64,
     burst: Option<u64>,
+    overage: Option<Overage>,
     period: Duration,
     /// How many times the count and the period are those that were written: 2 for `1.5/s`, which is 3 in 2 s.
     scale: u32,
     form: Form,
+}
+
+/// How much more than its limit and its grants a key may use in a period: a number, or [`UNLIMITED`](Self::UNLIMITED).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Overage(pub(crate) u64);
+
+impl Overage {
+    /// Every request passes, and is counted.
+    pub const UNLIMITED: Self = Self(u64::MAX);
+}
+
+impl From<u64> for Overage {
+    fn from(amount: u64) -> Self {
+        Self(amount)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -60,7 +76,7 @@ enum Form {
 impl Quota {
     /// `count` requests in each `period`.
     pub const fn new(count: u64, period: Duration) -> Self {
-        Self { count, burst: None, period, scale: 1, form: Form::Plain }
+        Self { count, burst: None, overage: None, period, scale: 1, form: Form::Plain }
     }
 
     /// `count` requests a second.
@@ -103,7 +119,8 @@ impl Quota {
         Self { form: Form::InFlight, ..Self::per_second(slots) }
     }
 
-    /// No limit, for a plan or an override. The rule is skipped for such a request.
+    /// No limit, for a plan or an override. A fixed window that is billed still counts what such a request
+    /// costs, and any other rule is skipped for it.
     pub const fn unlimited() -> Self {
         Self { form: Form::Unlimited, ..Self::per_second(u64::MAX) }
     }
@@ -112,6 +129,27 @@ impl Quota {
     #[must_use]
     pub const fn burst(self, burst: u64) -> Self {
         Self { burst: Some(burst), ..self }
+    }
+
+    /// Sets how much more than this passes in a fixed window, in place of the rule's `overage`.
+    #[must_use]
+    pub fn overage(self, overage: impl Into<Overage>) -> Self {
+        Self { overage: Some(overage.into()), ..self }
+    }
+
+    pub(crate) fn own_overage(&self) -> Option<Overage> {
+        self.overage
+    }
+
+    /// The quota that a store has recorded. `months` is 0 unless the period is the calendar's.
+    pub(crate) fn recorded(count: u64, period: Duration, months: u8) -> Self {
+        let form = match (months, period.as_secs()) {
+            (0, seconds) if seconds.is_multiple_of(7 * DAY) => Form::Weeks,
+            (0, _) => Form::Plain,
+            (_, seconds) if seconds.is_multiple_of(YEAR) => Form::Years,
+            _ => Form::Months,
+        };
+        Self { form, ..Self::new(count, period) }
     }
 
     /// The number of requests in each period.

@@ -28,6 +28,8 @@ pub(crate) enum Anchor {
     /// A date or time with no offset, which is read in the rule's zone.
     Local(DateTime),
     Instant(Timestamp),
+    /// A [`Calendar::offset`] that a store has recorded.
+    Offset(u32),
 }
 
 #[derive(Debug, Clone, Copy, thiserror::Error)]
@@ -109,11 +111,38 @@ impl Calendar {
     /// The same windows, moved so that one of them starts at `anchor`.
     pub(super) fn anchored(self, anchor: Anchor, width: u64) -> Self {
         let start = match anchor {
+            Anchor::Offset(offset) => return Self { offset, anchored: true, ..self },
             Anchor::Local(start) => start,
             Anchor::Instant(start) => self.zone().to_datetime(start),
         };
         let offset = self.position(start).rem_euclid(self.length(width)) as u32;
         Self { offset, anchored: true, ..self }
+    }
+
+    /// All of it but the zone, as a number above 0. This is a stored format.
+    pub(super) fn to_number(self) -> u64 {
+        u64::from(self.offset) << 10
+            | u64::from(self.months) << 2
+            | u64::from(self.anchored) << 1
+            | 1
+    }
+
+    /// The same zone, with the windows that [`to_number`](Self::to_number) gave this number for.
+    pub(super) fn with_number(self, number: u64) -> Self {
+        Self {
+            offset: (number >> 10) as u32,
+            months: (number >> 2) as u8,
+            anchored: number & 2 != 0,
+            ..self
+        }
+    }
+
+    pub(super) fn months(self) -> u8 {
+        self.months
+    }
+
+    pub(super) fn anchor(self) -> Option<Anchor> {
+        self.anchored.then_some(Anchor::Offset(self.offset))
     }
 
     #[inline(always)]

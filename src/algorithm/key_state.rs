@@ -54,7 +54,7 @@ impl<A: AlgorithmState> KeyState<A> {
         self.amend(operation, extras, &mut result, now);
         result.wait = self.blocked;
         self.describe(&operation.params, Some(&extras.grant), &mut result, now);
-        (result, operation.action != Action::Merge)
+        (result, !matches!(operation.action, Action::Merge | Action::Notify(_)))
     }
 
     /// Returns whether time has stepped back. Counting then starts again from the new time.
@@ -205,8 +205,15 @@ impl<A: AlgorithmState> KeyState<A> {
                     self.algorithm.spend(params, extras.grant.spend(cost), 0, now);
             }
             Action::Backdate(past) => {
-                let cost = extras.grant.spend(cost);
-                self.algorithm.backdate(params, PastCharge { cost, age: past.age }, now);
+                // A request belongs to the fixed window that admitted it, however late it is settled.
+                let admitted =
+                    if params.kind == Kind::Fixed && past.at > 0 { past.at } else { u64::MAX };
+                let age = past.age.max((now / 1_000).saturating_sub(admitted) * 1_000);
+                self.algorithm.backdate(
+                    params,
+                    PastCharge { cost: extras.grant.spend(cost), age },
+                    now,
+                );
             }
             Action::Refund(ticket) => {
                 extras.settle_pending(cost);
@@ -246,7 +253,7 @@ impl<A: AlgorithmState> KeyState<A> {
                 result.granted = self.algorithm.report(params, ticket, failed).into();
             }
             Action::Block(..) | Action::Unblock(_) | Action::Grant | Action::Lease(_) => {}
-            Action::Take | Action::Probe | Action::Peek | Action::Merge => {}
+            Action::Take | Action::Probe | Action::Peek | Action::Merge | Action::Notify(_) => {}
         }
     }
 

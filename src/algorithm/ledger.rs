@@ -10,13 +10,19 @@
 
 use smallvec::SmallVec;
 
-use super::params::{Kind, Params};
+use super::{
+    calendar::{Anchor, Calendar},
+    operation::Claim,
+    params::{Kind, Params},
+};
 use crate::{clock::serial, quota::MAX_COUNT};
 
 /// Beyond this many tallies in a period, the oldest are added up.
 const MAX_TALLIES: usize = 32;
 /// Beyond this many periods, the one that would be kept least long is dropped.
 const MAX_PERIODS: usize = 64;
+/// The count of periods is stored below that of the name's words, which is counted in these.
+const NAME_UNIT: u64 = 128;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Ledger {
@@ -26,6 +32,8 @@ pub(crate) struct Ledger {
     pub reset: u64,
     /// The width of the period under which the key's bucket or log last ran.
     pub last_width: u64,
+    /// The key, under `history`. See [`name_of`](super::name_of).
+    pub name: Box<[u64]>,
     pub periods: SmallVec<[Period; 1]>,
 }
 
@@ -38,8 +46,46 @@ pub(crate) struct Period {
     pub keep_until: u64,
     /// The time of the latest charge.
     pub charged_at: u64,
+    pub quota: AppliedQuota,
+    /// The highest threshold that has been told, in millionths of the limit.
+    pub told: u64,
     /// In order of their lineages.
     pub tallies: SmallVec<[Tally; 1]>,
+}
+
+/// The quota that a request last had in a period. All is 0 if that is not known.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct AppliedQuota {
+    /// As in [`Params`].
+    pub burst: u64,
+    pub overage: u64,
+    /// See [`Calendar::to_number`].
+    pub calendar: u64,
+}
+
+impl AppliedQuota {
+    pub(crate) fn of(params: &Params) -> Self {
+        Self { burst: params.burst, overage: params.overage, calendar: params.calendar.to_number() }
+    }
+
+    pub(super) fn known(self) -> Option<Self> {
+        (self.calendar > 0 && self.overage <= self.burst).then_some(self)
+    }
+
+    pub(crate) fn months(self) -> u8 {
+        Calendar::default().with_number(self.calendar).months()
+    }
+
+    pub(super) fn anchor(self) -> Option<Anchor> {
+        Calendar::default().with_number(self.calendar).anchor()
+    }
+
+    /// The params of `rule` under this quota, whose period is `width`.
+    pub(super) fn applied_to(self, rule: &Params, width: u64) -> Params {
+        let (Self { burst, overage, .. }, calendar) =
+            (self, rule.calendar.with_number(self.calendar));
+        Params { burst, overage, calendar, period: width.saturating_mul(1_000), ..*rule }
+    }
 }
 
 /// What the lineages from `first` to `last` have counted. It is one lineage unless tallies were added up.
@@ -104,6 +150,20 @@ impl Period {
         // Every algorithm but the fixed window reaches back into the period before.
         let keep_until = if kind == Kind::Fixed { end } else { end + width };
         Self { width, start, end, keep_until, ..Self::default() }
+    }
+
+    /// Records the quota of a request, and returns whether that changed anything.
+    pub(super) fn apply(&mut self, params: &Params) -> bool {
+        let new = (AppliedQuota::of(params), self.keep_until.max(self.end + params.keep_for()));
+        let has_changed = (self.quota, self.keep_until) != new;
+        (self.quota, self.keep_until) = new;
+        has_changed
+    }
+
+    /// The cost of what ran, whatever was granted or reset.
+    pub(super) fn used(&self) -> u64 {
+        let sum = |of: fn(&Tally) -> u64| self.tallies.iter().map(of).sum::<u64>();
+        sum(|tally| tally.charged).saturating_sub(sum(|tally| tally.refunded))
     }
 
     fn holds(&self, time: u64) -> bool {
@@ -266,6 +326,7 @@ impl Ledger {
         }
         let earlier = self.periods.iter().filter(|period| period.width == new.width);
         new.start = earlier.map(|period| period.end).fold(new.start, u64::max);
+        new.apply(params);
         new
     }
 
@@ -308,7 +369,9 @@ impl Ledger {
             true => own,
             false => (self.periods.iter().position(|it| it.width == width && it.holds(time)))
                 .unwrap_or_else(|| {
-                    self.periods.push(Period::new(params.kind, width, params.window_at(time)));
+                    let mut period = Period::new(params.kind, width, params.window_at(time));
+                    period.apply(params);
+                    self.periods.push(period);
                     self.periods.len() - 1
                 }),
         };
@@ -328,12 +391,13 @@ impl Ledger {
     pub(crate) fn covers(&self, other: &Self, now: u64) -> bool {
         let covers = |theirs: &Period| {
             let ours = self.periods.iter().find(|ours| ours.is_same(theirs, now));
-            theirs.tallies.iter().all(|tally| {
-                let mut ours = ours.into_iter().flat_map(|period| &period.tallies);
-                ours.any(|it| {
-                    (it.first, it.last) == (tally.first, tally.last) && it.has_counts_of(tally)
+            theirs.told <= ours.map_or(0, |ours| ours.told)
+                && theirs.tallies.iter().all(|tally| {
+                    let mut ours = ours.into_iter().flat_map(|period| &period.tallies);
+                    ours.any(|it| {
+                        (it.first, it.last) == (tally.first, tally.last) && it.has_counts_of(tally)
+                    })
                 })
-            })
         };
         self.reset >= other.reset
             && other.periods.iter().filter(|period| period.keep_until > now).all(covers)
@@ -357,7 +421,12 @@ impl Ledger {
     pub(super) fn add_periods_of(&mut self, other: &Self, now: u64) {
         for theirs in other.periods.iter().filter(|period| period.keep_until > now) {
             if !self.periods.iter().any(|ours| ours.is_same(theirs, now)) {
-                self.periods.push(Period { tallies: SmallVec::new(), charged_at: 0, ..*theirs });
+                self.periods.push(Period {
+                    tallies: SmallVec::new(),
+                    charged_at: 0,
+                    told: 0,
+                    ..*theirs
+                });
                 self.include_shorter(self.periods.len() - 1);
             }
         }
@@ -369,8 +438,17 @@ impl Ledger {
         self.reset = self.reset.max(other.reset);
         self.add_periods_of(other, now);
         for theirs in other.periods.iter().filter(|period| period.keep_until > now) {
-            let ours = self.periods.iter_mut().find(|ours| ours.is_same(theirs, now));
-            gained = gained.max(ours.and_then(|ours| ours.join(theirs)));
+            let Some(ours) = self.periods.iter_mut().find(|ours| ours.is_same(theirs, now)) else {
+                continue;
+            };
+            if theirs.charged_at > ours.charged_at && theirs.quota.calendar > 0 {
+                ours.quota = theirs.quota;
+            }
+            gained = gained.max((theirs.told > ours.told).then_some(0)).max(ours.join(theirs));
+            ours.told = ours.told.max(theirs.told);
+        }
+        if self.name.is_empty() {
+            self.name = other.name.clone();
         }
         if gained.is_some() {
             (0..self.periods.len()).for_each(|index| self.include_shorter(index));
@@ -383,6 +461,16 @@ impl Ledger {
             self.last_width = other.last_width;
         }
         gained.is_some()
+    }
+
+    /// Marks a threshold as told if `amount` has been used. True only for the first who does that.
+    pub(crate) fn claim(&mut self, Claim { width, end, share }: Claim, amount: u64) -> bool {
+        let period =
+            self.periods.iter_mut().find(|period| (period.width, period.end) == (width, end));
+        period
+            .filter(|period| period.told < share && period.used() >= amount)
+            .map(|period| period.told = share)
+            .is_some()
     }
 
     /// Whether any of its periods holds `time`.
@@ -413,13 +501,30 @@ impl Ledger {
 
     /// Gives `put` each number of the ledger. Their order is a stored format.
     pub(crate) fn write(&self, mut put: impl FnMut(u64)) {
-        [self.lineage, self.reset, self.last_width, self.periods.len() as u64]
+        let counts = self.periods.len() as u64 + NAME_UNIT * self.name.len() as u64;
+        [self.lineage, self.reset, self.last_width, counts]
+            .iter()
+            .chain(&self.name)
+            .copied()
+            .for_each(&mut put);
+        for &Period { width, start, end, keep_until, charged_at, quota, told, ref tallies } in
+            &self.periods
+        {
+            let AppliedQuota { burst, overage, calendar } = quota;
+            [
+                width,
+                start,
+                end,
+                keep_until,
+                charged_at,
+                burst,
+                overage,
+                calendar,
+                told,
+                tallies.len() as u64,
+            ]
             .into_iter()
             .for_each(&mut put);
-        for Period { width, start, end, keep_until, charged_at, tallies } in &self.periods {
-            [*width, *start, *end, *keep_until, *charged_at, tallies.len() as u64]
-                .into_iter()
-                .for_each(&mut put);
             for &Tally { first, last, charged, refunded, granted } in tallies {
                 [first, last, charged, refunded, granted].into_iter().for_each(&mut put);
             }
@@ -429,13 +534,11 @@ impl Ledger {
     /// The ledger that [`write`](Self::write) gave these numbers for.
     pub(crate) fn read(mut next: impl FnMut() -> Option<u64>) -> Option<Self> {
         let mut next = || next().filter(|&number| number <= MAX_COUNT);
-        let mut ledger = Self {
-            lineage: next()?,
-            reset: next()?,
-            last_width: next()?,
-            periods: SmallVec::new(),
-        };
-        for _ in 0..next().filter(|&count| count <= MAX_PERIODS as u64)? {
+        let (lineage, reset, last_width) = (next()?, next()?, next()?);
+        let counts = next().filter(|&counts| counts < NAME_UNIT * NAME_UNIT)?;
+        let name = (0..counts / NAME_UNIT).map(|_| next()).collect::<Option<_>>()?;
+        let mut ledger = Self { lineage, reset, last_width, name, periods: SmallVec::new() };
+        for _ in 0..Some(counts % NAME_UNIT).filter(|&count| count <= MAX_PERIODS as u64)? {
             let (width, start, end) = (next().filter(|&width| width > 0)?, next()?, next()?);
             let mut period = Period {
                 width,
@@ -443,6 +546,8 @@ impl Ledger {
                 end,
                 keep_until: next()?,
                 charged_at: next()?,
+                quota: AppliedQuota { burst: next()?, overage: next()?, calendar: next()? },
+                told: next()?,
                 tallies: SmallVec::new(),
             };
             for _ in 0..next().filter(|&count| count <= MAX_TALLIES as u64)? {

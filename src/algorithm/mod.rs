@@ -20,6 +20,7 @@ pub(crate) mod lease;
 mod ledger;
 mod log;
 mod merge;
+mod metering;
 mod operation;
 mod params;
 mod slots;
@@ -33,8 +34,9 @@ pub(crate) use self::{
     bucket::Bucket,
     calendar::{Anchor, Calendar, NotAnAnchor},
     key_state::KeyState,
-    ledger::{CHARGED, Ledger, REFUNDED},
-    operation::{Action, Issued, OpResult, Operation, Past, Ticket},
+    ledger::{AppliedQuota, CHARGED, Ledger, REFUNDED},
+    metering::{MILLIONTHS, name_of},
+    operation::{Action, Claim, Issued, OpResult, Operation, Past, Ticket},
     params::{DAY, Kind, Params, TICKS_PER_NANO},
     slots::Slots,
     snapshot::{Known, Snapshot},

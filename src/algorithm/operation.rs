@@ -88,6 +88,18 @@ pub(crate) enum Action {
     Hold(Ticket),
     /// Tells a breaker whether the ticket's request failed.
     Report(Ticket, bool),
+    /// Marks a threshold as told, if the cost is used without what is pending. It is allowed only the first time.
+    Notify(Claim),
+}
+
+/// One threshold of one of a [`Ledger`](super::Ledger)'s periods.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Claim {
+    /// The period's, in microseconds.
+    pub width: u64,
+    pub end: u64,
+    /// Millionths of the limit.
+    pub share: u64,
 }
 
 /// What a charge is settled by. Only the store that made it can read it.

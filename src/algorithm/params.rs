@@ -93,12 +93,18 @@ pub(crate) struct Params {
     pub is_shared: bool,
     /// Whether an operation starts a [`Ledger`](super::Ledger) for a key that has none.
     pub keeps_ledger: bool,
+    /// Whether the rule has `history` or `notify_at`, so that each of its keys has a ledger.
+    pub is_metered: bool,
+    /// How many closed periods a ledger keeps.
+    pub history: u8,
     /// A breaker opens at this many failures among `burst` responses.
     pub trip: u16,
     pub repeats: Repeats,
     pub calendar: Calendar,
     /// The most that can be used at once.
     pub burst: u64,
+    /// The part of `burst` that lies beyond the limit which clients are told of.
+    pub overage: u64,
     /// The ticks between two tokens of a bucket; 0 for any other kind.
     pub interval: u64,
     /// In nanoseconds: the quota's period, a shared slot's TTL, or the time that a breaker stays open.
@@ -116,6 +122,9 @@ impl Params {
             several_periods: false,
             is_shared: false,
             keeps_ledger: false,
+            is_metered: false,
+            history: 0,
+            overage: 0,
             trip: 0,
             repeats: Repeats::default(),
             calendar: Calendar::default(),
@@ -147,7 +156,10 @@ impl Params {
             }
             _ if quota.is_unlimited() => (u64::MAX, 1_000, 1_000),
             _ if quota.period().is_zero() => return Err(("limit", "the period is zero")),
-            (Kind::Fixed, _) if quota.count() == 0 && quota.is_long() => {
+            (Kind::Fixed, _)
+                if quota.count() == 0
+                    && (quota.is_long() || self.is_metered || quota.own_overage().is_some()) =>
+            {
                 (0, 0, width(Kind::Fixed, quota)?)
             }
             _ if quota.count() == 0 => (0, 1_000, 1_000),
@@ -167,12 +179,40 @@ impl Params {
         let may_lose_usage = self.is_shared || self.several_periods && !self.kind.is_window();
         Ok(Self {
             calendar: self.calendar.with_unit(quota.months(), quota.is_weeks()),
-            keeps_ledger: may_lose_usage && period >= DAY,
+            keeps_ledger: may_lose_usage && period >= DAY || self.is_metered,
+            overage: 0,
             burst,
             interval,
             period,
             ..self
         })
+    }
+
+    /// The same quota, with room for this much more.
+    pub(crate) fn with_overage(self, overage: u64) -> Self {
+        let burst = self.burst.saturating_add(overage).min(MAX_COUNT);
+        Self { burst, overage: burst.saturating_sub(self.burst), ..self }
+    }
+
+    /// The most that can be used at once without overage.
+    #[inline(always)]
+    pub(crate) fn limit(&self) -> u64 {
+        self.burst - self.overage
+    }
+
+    /// Whether it is a fixed window that people bill by. That counts all that runs, also in shadow or under an
+    /// unlimited plan.
+    #[inline]
+    pub(crate) fn is_billed(&self) -> bool {
+        self.kind == Kind::Fixed && (self.is_long() || self.is_metered)
+    }
+
+    /// The microseconds for which a period is kept after its end. A calendar's periods are up to a thirtieth and an
+    /// hour longer than their usual width.
+    pub(crate) fn keep_for(&self) -> u64 {
+        let spare = if self.is_long() && self.history > 0 { DAY / 1_000 / 24 } else { 0 };
+        let months = if self.calendar.months() > 0 { self.width() / 30 } else { 0 };
+        u64::from(self.history) * (self.width() + months) + spare
     }
 
     /// The same quota, with periods that run from `anchor`. Only fixed windows of a day or more heed it.
@@ -243,7 +283,7 @@ impl Params {
             true => exact_in_lua((self.interval as f64 / share) as u64, burst),
             false => 0,
         };
-        Self { burst, interval, ..self }
+        Self { burst, interval, overage: 0, ..self }
     }
 
     /// One of `shards` parts of a bucket. The parts' rates and bursts add up to the whole.
@@ -259,11 +299,11 @@ impl Params {
         need.max(1) <= self.burst
     }
 
-    /// Whether only the key's state can tell if `need` is there. Under a long fixed window, a grant makes room for
+    /// Whether only the key's state can tell if `need` is there. Under a billed window, a grant makes room for
     /// more than the limit. Any other limit refuses that at once, so that `0/s` never asks a store.
     #[inline(always)]
     pub(crate) fn may_pass(&self, need: u64) -> bool {
-        self.can_hold(need) || need > 0 && self.kind == Kind::Fixed && self.is_long()
+        self.can_hold(need) || need > 0 && self.is_billed()
     }
 
     /// The nanoseconds in which a bucket refills `tokens`.

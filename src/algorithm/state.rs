@@ -7,6 +7,7 @@ use super::{
     extras::Extras,
     holders::Holders,
     key_state::KeyState,
+    ledger::Ledger,
     log::Log,
     operation::{Action, OpResult, Operation, PastCharge},
     params::{Kind, Params},
@@ -146,6 +147,28 @@ impl State {
             *self =
                 Self::Extended(Box::new((std::mem::replace(self, Self::new(Kind::Slots)), extras)));
         }
+    }
+
+    /// The key's ledger if it has one, and the cost that is pending at `now`.
+    pub(crate) fn ledger_mut(&mut self, now: u64) -> Option<(&mut Ledger, u64)> {
+        let Self::Extended(extended) = self else { return None };
+        let Extras { ledger, pending, .. } = &mut extended.1;
+        Some((ledger.as_mut()?, if pending.until > now { pending.count } else { 0 }))
+    }
+
+    /// Records the key's [name](super::name_of) unless the ledger has it, and returns whether it did.
+    pub(crate) fn record_name(&mut self, name: impl FnOnce() -> Box<[u64]>) -> bool {
+        let Some((ledger, _)) = self.ledger_mut(0).filter(|(ledger, _)| ledger.name.is_empty())
+        else {
+            return false;
+        };
+        ledger.name = name();
+        !ledger.name.is_empty()
+    }
+
+    /// The key's ledger, or one of what it has used so far. `now` is the time since the epoch.
+    pub(crate) fn to_ledger(&self, params: &Params, now: u64) -> Ledger {
+        self.export(params, now, 0).snapshot.ledger.map(|ledger| *ledger).unwrap_or_default()
     }
 
     /// The state without its extras, and those.

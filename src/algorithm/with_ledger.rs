@@ -69,7 +69,9 @@ impl<A: AlgorithmState> KeyState<A> {
     ) -> (OpResult, bool) {
         let (params, is_merge) = (&operation.params, operation.action == Action::Merge);
         let (mut changed, stamp, idle) = (false, self.stamp, self.idle_for(now));
+        // A reset leaves a billed window's usage on record.
         let needs_ledger = params.keeps_ledger
+            || params.is_billed() && matches!(operation.action, Action::Reset(_) | Action::Grant)
             || self.algorithm.has_other_period(params, now)
             || known.iter().any(|known| known.snapshot.ledger.is_some());
         let is_converted = extras.ledger.is_none() && needs_ledger;
@@ -94,7 +96,14 @@ impl<A: AlgorithmState> KeyState<A> {
             .iter()
             .fold(false, |raised, known| self.merge(params, extras, known, now) | raised);
 
-        let (mut result, ran) = match extras.ledger.take_if(|_| !is_merge) {
+        let claim = if let Action::Notify(claim) = operation.action { Some(claim) } else { None };
+        let (mut result, ran) = match extras.ledger.take_if(|_| !is_merge && claim.is_none()) {
+            None if let Some(claim) = claim => {
+                let amount = operation.cost.saturating_add(extras.pending.count);
+                let allowed =
+                    extras.ledger.as_mut().is_some_and(|ledger| ledger.claim(claim, amount));
+                (OpResult { allowed, ..self.run_with(operation, extras, idle, now).0 }, allowed)
+            }
             None => self.run_with(operation, extras, idle, now),
             Some(mut ledger) => {
                 let outcome = self.run_beside(operation, extras, &mut ledger, idle, now);
@@ -190,7 +199,12 @@ impl<A: AlgorithmState> KeyState<A> {
             self.read_ledger(params, extras, (ledger, own), now);
             self.describe(params, Some(&extras.grant), &mut result, now);
         }
-        let changed = ran || recovered || entered == Entered::Moved;
+        // A window records the quota of a request that it refuses too, so that an operator sees why.
+        let is_request = matches!(action, Action::Take | Action::Probe);
+        let is_recorded = (is_request && params.kind.is_window()
+            || action == Action::Take && result.allowed)
+            && ledger.periods[own].apply(params);
+        let changed = ran || recovered || is_recorded || entered == Entered::Moved;
         if !changed && entered == Entered::Made {
             ledger.periods.remove(own);
         }

@@ -14,7 +14,7 @@ use crate::{
     algorithm::Breaker,
     error::Error,
     extract::{address::TrustedProxies, source::KeySource},
-    quota::Quota,
+    quota::{Overage, Quota},
     rule::{Cost, Counted, Headers, Match, Reply, Rule, RuleSet, Rules},
 };
 
@@ -124,6 +124,9 @@ fn rule(mut fields: Fields) -> Result<Rule, Problem> {
         Anchor::Fixed(time) => rule.anchor_at(time),
         Anchor::From(source) => rule.anchor(source),
     })?;
+    rule = fields.set(rule, "overage", overage, Rule::overage)?;
+    rule = fields.set(rule, "history", whole, Rule::history)?;
+    rule = fields.set(rule, "notify_at", some(share), Rule::notify_at)?;
     rule = fields.set(rule, "shadow", plain, Rule::shadow)?;
     rule = fields.set(rule, "count", list(plain::<Counted>), Rule::count)?;
     rule = fields.set(rule, "reset_on", list(plain::<Counted>), Rule::reset_on)?;
@@ -137,6 +140,24 @@ fn rule(mut fields: Fields) -> Result<Rule, Problem> {
     rule = fields.set(rule, "max_keys", whole, Rule::max_keys)?;
     rule = fields.set(rule, "reveal_key", plain, Rule::reveal_key)?;
     fields.finish().map(|()| rule)
+}
+
+fn overage(value: Value) -> Result<Overage, String> {
+    match value.as_str() {
+        Some(text) if text.trim().eq_ignore_ascii_case("unlimited") => Ok(Overage::UNLIMITED),
+        _ => whole::<u64>(value)
+            .map(Overage::from)
+            .map_err(|_| "write a whole number, or \"unlimited\"".into()),
+    }
+}
+
+/// `80` is more likely meant as a percentage than as 80 times the limit.
+fn share(value: Value) -> Result<f64, String> {
+    match value {
+        Value::Float(share) => Ok(share),
+        Value::Integer(times @ ..=10) => Ok(times as f64),
+        _ => Err("write shares of the limit like [0.8, 1.0], and not percentages".into()),
+    }
 }
 
 enum Anchor {
@@ -250,6 +271,7 @@ fn quota(value: Value) -> Result<Quota, String> {
             let mut fields = Fields::new(entry);
             let limit = fields.take("limit", parsed::<Quota>).map_err(nested)?.ok_or(form)?;
             let limit = fields.set(limit, "burst", whole, Quota::burst).map_err(nested)?;
+            let limit = fields.set(limit, "overage", overage, Quota::overage).map_err(nested)?;
             fields.finish().map(|()| limit).map_err(|_| form.into())
         }
         value => parsed(value),

@@ -103,6 +103,16 @@ impl Key {
         matches!(self.0, Form::Address(_) | Form::Keyless(_))
     }
 
+    /// Whether only the digest is left of its text.
+    pub(crate) fn is_digest(&self) -> bool {
+        matches!(self.0, Form::Text(Text::Digest(_)))
+    }
+
+    /// The key whose text has this digest.
+    pub(crate) fn of_digest(digest: &[u8]) -> Option<Self> {
+        Some(Self(Form::Text(Text::Digest(digest.try_into().ok()?))))
+    }
+
     /// The bytes of a text key.
     #[inline]
     pub(crate) fn text(&self) -> Option<&[u8]> {
@@ -147,7 +157,7 @@ impl Key {
             (0, _) => Self::GLOBAL,
             (1, network) => Self(Form::Address(Network::unpack(network)?)),
             (2, network) => Self(Form::Keyless(Network::unpack(network)?)),
-            (3, digest) => Self(Form::Text(Text::Digest(digest.try_into().ok()?))),
+            (3, digest) => Self::of_digest(digest)?,
             (_, text) => text.into(),
         })
     }

@@ -217,6 +217,7 @@ impl ActiveRules {
             quota: selector.quota(request),
             anchor: selector.anchor(request, awaited),
             priority: rule.has_reserve && self.set.priority(request, awaited),
+            is_estimate: false,
             max_wait: None,
         };
         check.set_terms(terms, now);

@@ -68,7 +68,7 @@ pub(super) fn admit<B>(
     if shared.expose_verdict {
         for_handler.verdict = Some(verdict::verdict(checks));
     }
-    let mut awaits_response = !checks.is_empty() && shared.has_routes.load(Relaxed);
+    let mut awaits_response = !checks.is_empty() && shared.may_refuse_inside.load(Relaxed);
     for check in checks.iter_mut() {
         check.commit(now);
         awaits_response |= check.awaits_end();

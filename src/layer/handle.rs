@@ -1,8 +1,8 @@
 //! The handle that changes a running layer and looks at its clients.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use futures_util::future::join_all;
+use futures_util::{Stream, future::join_all};
 use http::Request;
 
 use super::{
@@ -16,6 +16,7 @@ use crate::{
     response::{Callback, http::forbid_caching},
     rule::{Explanation, Rules},
     store::StoreError,
+    usage::Usage,
 };
 
 /// Changes a running layer's rules, and looks at its clients.
@@ -60,17 +61,32 @@ impl Handle {
     ///
     /// It takes a key as requests yield it, or as an operator types it: an address as text, `"global"`, and
     /// for a list a tuple or the parts with `|` between them.
+    ///
+    /// If an axum handler answers with its [`Refusal`](crate::Refusal), the layer gives back that request's own
+    /// charges. For that, the layer keeps each request's charges until its response once this has been called.
     pub fn limiter(&self, rule: &str) -> Option<Limiter> {
-        let responder = self.0.on_refusal.clone().map(|OnRefusal(respond)| {
+        let callback = self.0.on_refusal.clone().map(|OnRefusal(respond)| {
             let rules = self.0.rules.clone();
             let callback: Callback = Box::new(move |refusal| {
                 let mut response = respond(refusal, &rules.load_full().set.view(&Request::new(())));
                 forbid_caching(response.headers_mut());
                 response
             });
-            Responder(Arc::new(callback))
+            Arc::new(callback) as _
         });
-        self.0.reloads.lock().registry.limiter(rule, responder)
+        self.0.may_refuse_inside.store(true, Relaxed);
+        let responder = Responder { layer: Arc::as_ptr(&self.0).addr(), callback };
+        self.0.reloads.lock().registry.limiter(rule, Some(responder))
+    }
+
+    /// The usage of every key of a rule with `history`, in no order. With a store that is the whole fleet's, read
+    /// in small pages so that requests are not held up. An item is an error, and the last, if there is no such rule
+    /// or the store cannot be read.
+    pub fn usage(
+        &self,
+        rule: &str,
+    ) -> impl Stream<Item = Result<Usage, StoreError>> + Send + Unpin + use<> {
+        limiter::all_usage(self.0.reloads.lock().registry.limit(rule).ok_or(StoreError::NoSuchRule))
     }
 
     /// Where the caller of `request` stands under each rule that can apply to it, whatever the path and the

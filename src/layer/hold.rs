@@ -10,14 +10,11 @@ use http::{HeaderMap, Method, Response};
 use super::{active_rules::ActiveRules, shared::Shared, upgrade::InFlightSlot};
 use crate::{
     clock::Now,
-    limiter::{Check, End, OwnedChecks},
+    decision::{RefusedInside, Verdict},
+    limiter::{Check, End, OwnedChecks, Terms},
     response::grpc_web::TrailerReader,
     rule::Ending,
 };
-
-/// Marks the response of a route's layer that refused. It holds the address of that layer's [`Shared`].
-#[derive(Clone, Copy)]
-pub(super) struct RefusedByRoute(pub usize);
 
 /// Dropping it frees its slots. A charge whose response has not ended by then stays.
 #[derive(Default)]
@@ -116,9 +113,10 @@ impl Hold {
 impl Held {
     /// Returns whether anything is still held.
     fn responded<B>(&mut self, response: &mut Response<B>) -> bool {
-        let is_ours = |route: &RefusedByRoute| route.0 == Arc::as_ptr(&self.shared).addr();
-        if response.extensions().get().is_some_and(is_ours) {
+        let is_ours = |inside: &&RefusedInside| inside.layer == Arc::as_ptr(&self.shared).addr();
+        if let Some(inside) = response.extensions().get().filter(is_ours) {
             self.checks.iter_mut().for_each(Check::give_back);
+            self.show(&inside.unreported);
         }
         let (ending, is_final) =
             *self.ending.insert(Ending::of(response.status(), response.headers()));
@@ -139,14 +137,42 @@ impl Held {
         self.upgrade.is_some() || self.checks.iter().any(|check| check.is_held())
     }
 
+    /// Adds a check for each refusal by a handle's limiter, so that the response's one set of fields has it.
+    fn show(&mut self, verdict: &Verdict) {
+        for decision in verdict.decisions().iter().filter(|decision| !decision.is_allowed()) {
+            let mut limits = (0..).zip(self.rules.limits());
+            let Some((label, limit)) = limits.find(|(_, limit)| *limit.name() == decision.rule)
+            else {
+                continue;
+            };
+            let (plan, anchor, quota) = (None, Ok(None), decision.quota);
+            let terms = Terms {
+                cost: 0,
+                plan,
+                quota,
+                anchor,
+                priority: false,
+                is_estimate: false,
+                max_wait: None,
+            };
+            let mut check = Check::new(limit.clone(), decision.key.clone(), terms, self.now);
+            check.label = label;
+            check.refuse_as(decision);
+            self.checks.insert(self.checks.partition_point(|it| it.label <= label), check);
+        }
+    }
+
     fn settle(&mut self, ending: Ending, slots_too: bool) {
         let end = if ending.failed() { End::Failed } else { End::Succeeded };
         for check in &mut self.checks {
+            let (selector, cost) = (self.rules.selector(check), check.cost());
+            let is_counted = selector.count.as_ref().is_none_or(|count| count.lists(ending));
+            if is_counted && selector.count.is_some() {
+                check.count_in_shadow();
+            }
             if !check.is_held() || (check.is_slot() && !slots_too) {
                 continue;
             }
-            let (selector, cost) = (self.rules.selector(check), check.cost());
-            let is_counted = selector.count.as_ref().is_none_or(|count| count.lists(ending));
             check.settle(if is_counted { cost } else { 0 }, end);
             if !is_counted {
                 check.note_refund(cost);

@@ -6,12 +6,11 @@ use http::{Method, Response, header::ACCESS_CONTROL_REQUEST_METHOD};
 
 use super::{
     active_rules::ActiveRules,
-    hold::RefusedByRoute,
     shared::{LayerRules, OnRefusal},
 };
 use crate::{
     clock::Now,
-    decision::{Reason, Refusal},
+    decision::{Reason, Refusal, RefusedInside, Verdict},
     extract::view::RequestView,
     limiter::{Check, verdict::Denial},
     response::{RefusalBody, grpc, http as plain},
@@ -113,7 +112,10 @@ fn finish(
     }
     plain::fit_to_method(&mut response, request.method());
     if layer.is_route {
-        response.extensions_mut().insert(RefusedByRoute(Arc::as_ptr(&layer.shared).addr()));
+        response.extensions_mut().insert(RefusedInside {
+            layer: Arc::as_ptr(&layer.shared).addr(),
+            unreported: Verdict::default(),
+        });
     }
     response
 }

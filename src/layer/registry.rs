@@ -164,6 +164,10 @@ impl Registry {
         !self.retired.is_empty()
     }
 
+    pub(super) fn limit(&self, rule: &str) -> Option<Arc<Limit>> {
+        self.in_force.get(rule).cloned()
+    }
+
     pub(super) fn has(&self, rule: &str) -> bool {
         self.in_force.contains_key(rule)
     }

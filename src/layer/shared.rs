@@ -53,8 +53,8 @@ pub(crate) struct Shared {
     pub(super) rules: Arc<ArcSwap<ActiveRules>>,
     pub(super) on_refusal: Option<OnRefusal>,
     pub(super) expose_verdict: bool,
-    /// Whether a route's layer may refuse a request that has passed, which then needs its charges back.
-    pub(super) has_routes: AtomicBool,
+    /// Whether a route's layer or a handle's limiter may refuse a request that has passed, which then needs its charges back.
+    pub(super) may_refuse_inside: AtomicBool,
     pub(super) warned_of_upgrade: AtomicBool,
     pub(super) warned_of_preflight: AtomicBool,
     pub(super) observer: Arc<Observer>,
@@ -90,7 +90,7 @@ impl Shared {
             rules: Arc::new(ArcSwap::new(active)),
             on_refusal,
             expose_verdict,
-            has_routes: false.into(),
+            may_refuse_inside: false.into(),
             warned_of_upgrade: false.into(),
             warned_of_preflight: false.into(),
             observer,
@@ -116,7 +116,7 @@ impl Shared {
         active.limits().for_each(|limit| registry.add(limit));
         let rules = Arc::new(ArcSwap::new(active));
         routes.push((rule, Arc::downgrade(&rules)));
-        self.has_routes.store(true, Relaxed);
+        self.may_refuse_inside.store(true, Relaxed);
         Ok(Arc::new(LayerRules { rules, shared: self.clone(), is_route: true }))
     }
 

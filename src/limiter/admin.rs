@@ -7,7 +7,7 @@ use super::{
     limit::Limit,
 };
 use crate::{
-    algorithm::{Action, Issued, Kind, OpResult, Operation, Past},
+    algorithm::{Action, Issued, Kind, OpResult, Operation, Params, Past},
     clock::Now,
     decision::Decision,
     key::Key,
@@ -65,6 +65,9 @@ pub(super) async fn run(
     if matches!(action, Action::Block(..)) && check.remote().is_none() {
         check.list_as_blocked(now);
     }
+    if check.traits.meters && !check.traits.is_shared {
+        check.meter(now);
+    }
     if action != Action::Peek {
         limit.queues.nudge(id);
     }
@@ -74,8 +77,11 @@ pub(super) async fn run(
 impl Check<'_> {
     /// Charges the key for work that is already done, even if that leaves a debt.
     pub(super) fn charge_late(&self, cost: u64) {
-        if !self.unlimited && !matches!(self.kind(), Kind::Slots | Kind::Breaker) {
+        if !self.uncounted && !matches!(self.kind(), Kind::Slots | Kind::Breaker) {
             self.amend(Action::Backdate(Past::default()), cost);
+            if self.traits.meters && !self.traits.is_shared {
+                self.meter(self.limit().clock.read());
+            }
         }
     }
 
@@ -105,6 +111,22 @@ impl Check<'_> {
     }
 }
 
+impl Limit {
+    /// One page of the limit's blocked keys, or with `usage` of all its keys.
+    pub(super) async fn page(
+        &self,
+        usage: Option<Params>,
+        cursor: Option<Vec<u8>>,
+    ) -> Result<BlockPage, StoreError> {
+        let query = BlockQuery { namespace: self.state.namespace.clone(), usage, cursor };
+        tokio::task::coop::consume_budget().await;
+        match &self.remote {
+            Some(remote) => remote.outbox.store.blocked(query).await,
+            None => Ok(BlockPage::of_table(&self.table, &query)),
+        }
+    }
+}
+
 /// Adds the limit's blocked keys to `found`, until that has `most`.
 pub(crate) async fn blocked(
     limit: &Limit,
@@ -113,13 +135,7 @@ pub(crate) async fn blocked(
 ) -> Result<(), StoreError> {
     let (mut cursor, mut listed) = (None::<Vec<u8>>, HashSet::new());
     while found.len() < most {
-        let page = match &limit.remote {
-            Some(remote) => {
-                let namespace = limit.state.namespace.clone();
-                remote.outbox.store.blocked(BlockQuery { namespace, cursor }).await?
-            }
-            None => BlockPage::of_table(&limit.table, cursor.as_deref()),
-        };
+        let page = limit.page(None, cursor).await?;
         for (key, remaining) in page.blocks {
             let key = key.filter(|key| limit.reporter.reveal_key || key.is_address());
             // A store may show a key twice, and a key with shards is blocked in each.
@@ -135,7 +151,6 @@ pub(crate) async fn blocked(
         if cursor.is_none() {
             break;
         }
-        tokio::task::coop::consume_budget().await;
     }
     Ok(())
 }

@@ -26,7 +26,7 @@ impl Limiter {
 
     /// Starts on a limiter with other settings. In a store, limiters of one name share their counts.
     pub fn builder(name: impl Into<String>) -> LimiterBuilder {
-        LimiterBuilder::new(name.into())
+        LimiterBuilder::new(Spec { name: name.into(), ..Spec::default() })
     }
 }
 
@@ -50,8 +50,8 @@ pub struct LimiterBuilder {
 }
 
 impl LimiterBuilder {
-    fn new(name: String) -> Self {
-        Self { spec: Spec { name, ..Spec::default() }, context: ContextBuilder::default() }
+    pub(crate) fn new(spec: Spec) -> Self {
+        Self { spec, context: ContextBuilder::default() }
     }
 
     spec_setters!();

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     algorithm::{Action, Anchor, Kind, NotAnAnchor, OpResult, Operation, Params, Ticket},
-    clock::{MILLISECOND, Now},
-    decision::Reason,
+    clock::{MILLISECOND, Now, nanos},
+    decision::{Decision, Reason},
     key::{Key, KeyRef},
     quota::Quota,
     remote::{Ask, Decided, Payment, Remote, RemoteCheck},
@@ -35,6 +35,8 @@ pub(crate) struct Terms<'a> {
     pub anchor: Result<Option<Anchor>, NotAnAnchor>,
     /// Whether it may use the reserve.
     pub priority: bool,
+    /// Whether the caller can change its cost afterwards.
+    pub is_estimate: bool,
     /// How long it would wait, in place of the limit's `max_wait`.
     pub max_wait: Option<u64>,
 }
@@ -118,6 +120,10 @@ pub(crate) struct Check<'a> {
     pub(super) priority: bool,
     /// Whether its quota is unlimited, so that only a block can refuse it.
     pub(super) unlimited: bool,
+    /// Whether it is also charged nothing.
+    pub(super) uncounted: bool,
+    /// Whether its quota has an overage.
+    has_overage: bool,
     /// Whether an adaptive limit has lowered its quota.
     lowered: bool,
     /// Whether the request has stood in a queue, and so goes before those that still do.
@@ -161,6 +167,8 @@ impl<'a> Check<'a> {
             paid: Paid::Nothing,
             priority: false,
             unlimited: false,
+            uncounted: false,
+            has_overage: false,
             lowered: false,
             has_queued: false,
             has_turn: false,
@@ -209,7 +217,10 @@ impl<'a> Check<'a> {
             let extra = self.extra.get_or_insert_default();
             (extra.params, extra.tier) = (Some(tier.params), Some(tier));
         }
-        let &Tier { reserve, max_wait, unlimited, .. } = self.tier();
+        let &Tier {
+            reserve, max_wait, unlimited, uncounted, params: Params { overage, .. }, ..
+        } = self.tier();
+        (self.uncounted, self.has_overage) = (uncounted, overage > 0);
         let max_wait = terms.max_wait.unwrap_or(max_wait);
         self.cost = if matches!(self.kind(), Kind::Slots | Kind::Breaker) { 1 } else { terms.cost };
         (self.need, self.priority, self.unlimited) = (self.cost, terms.priority, unlimited);
@@ -217,10 +228,14 @@ impl<'a> Check<'a> {
             self.limit.reporter.unreadable_anchor(problem, now.monotonic);
             None
         });
-        if max_wait | reserve != 0 || unlimited || anchor.is_some() || self.limit.adaptive {
+        if max_wait | reserve != 0 || uncounted || anchor.is_some() || self.limit.adaptive {
             self.adjust(anchor, reserve, max_wait, now);
         } else if !self.params().may_pass(self.cost) {
             self.status = Status::Refused(Reason::Impossible);
+        }
+        if terms.is_estimate && self.limit.thresholds.is_some() {
+            self.set_params(Params { counts_responses: true, ..*self.params() });
+            self.traits.awaits_end = true;
         }
         if !self.limit.earlier_tables.is_empty() {
             self.take_over_key(now);
@@ -241,14 +256,14 @@ impl<'a> Check<'a> {
     /// Applies the terms that most requests do not have.
     #[inline(never)]
     fn adjust(&mut self, anchor: Option<Anchor>, reserve: u64, mut max_wait: u64, now: Now) {
-        if self.unlimited {
+        if self.uncounted {
             (self.cost, self.need) = (0, 0);
             self.extra.iter_mut().for_each(|extra| extra.params = None);
         }
         if let Some(anchor) = anchor {
             self.set_params(self.params().anchored(anchor));
         }
-        if self.unlimited {
+        if self.uncounted {
             return;
         }
         match self.kind() {
@@ -319,7 +334,7 @@ impl<'a> Check<'a> {
     pub(super) fn params(&self) -> &Params {
         match self.extra.as_deref() {
             Some(Extra { params: Some(params), .. }) => params,
-            _ => &self.limit().tiers()[if self.unlimited { 0 } else { self.tier as usize }].params,
+            _ => &self.limit().tiers()[if self.uncounted { 0 } else { self.tier as usize }].params,
         }
     }
 
@@ -341,16 +356,17 @@ impl<'a> Check<'a> {
         self.status == Status::Booked || self.refuses()
     }
 
-    /// What is left for a request like this one, so without a reserve that it may not touch.
+    /// What is left for a request like this one, so without an overage, or a reserve that it may not touch.
     #[inline(always)]
     pub(crate) fn remaining(&self) -> u64 {
-        self.balance.remaining.saturating_sub(self.need - self.cost)
+        let overage = if self.has_overage { self.params().overage } else { 0 };
+        self.balance.remaining.saturating_sub(overage).saturating_sub(self.need - self.cost)
     }
 
     /// The most that the key may use at once. A grant raises that for as long as more than the limit is left.
     #[inline(always)]
     pub(crate) fn capacity(&self) -> u64 {
-        match (self.params().burst, self.remaining()) {
+        match (self.params().limit(), self.remaining()) {
             _ if self.kind() == Kind::Breaker => 0,
             (burst, remaining) if remaining <= burst => burst,
             (_, remaining) if self.paid != Paid::Nothing => remaining.saturating_add(self.cost),
@@ -393,7 +409,7 @@ impl<'a> Check<'a> {
         let (params, cost) = (*self.params(), self.cost);
         let (action, max_wait) = match self.deadline {
             // An unlimited quota is only checked for a block.
-            _ if self.unlimited => (Action::Peek, u64::MAX),
+            _ if self.uncounted => (Action::Peek, u64::MAX),
             0 => (action, 0),
             deadline => (action, self.time_to_book(deadline.saturating_sub(now.monotonic))),
         };
@@ -415,7 +431,7 @@ impl<'a> Check<'a> {
     #[inline(always)]
     pub(super) fn decide(&mut self, result: &OpResult, paid: Paid) {
         (self.balance, self.warmth) = (Balance::of(result), result.warmth);
-        if result.allowed && !self.unlimited {
+        if result.allowed && !self.uncounted {
             self.ticket = result.ticket;
         }
         self.set_status(result.allowed, result.blocked, paid);
@@ -426,9 +442,9 @@ impl<'a> Check<'a> {
     pub(super) fn set_status(&mut self, allowed: bool, blocked: bool, paid: Paid) {
         if allowed {
             let waits =
-                self.balance.wait > 0 && !self.unlimited && self.traits.rank != Rank::Shadow;
+                self.balance.wait > 0 && !self.uncounted && self.traits.rank != Rank::Shadow;
             self.status = if waits { Status::Booked } else { Status::Passed };
-            if !self.unlimited {
+            if !self.uncounted {
                 self.paid = paid;
             }
             return;
@@ -475,7 +491,7 @@ impl<'a> Check<'a> {
                 self.extra.get_or_insert_default().payment = Some(payment);
                 self.decide(&result, Paid::Remote);
             }
-            None if self.unlimited => self.decide(&result, Paid::Nothing),
+            None if self.uncounted => self.decide(&result, Paid::Nothing),
             None => self.observe(&result),
         }
         self.status = reason.map_or(self.status, Status::Refused);
@@ -525,6 +541,13 @@ impl<'a> Check<'a> {
     pub(crate) fn note_refund(&mut self, cost: u64) {
         let remaining = self.balance.remaining.saturating_add(cost);
         self.balance.remaining = remaining.min(self.params().burst.max(self.balance.remaining));
+    }
+
+    /// Shows the refusal that another check of its rule has met.
+    pub(crate) fn refuse_as(&mut self, decision: &Decision) {
+        let overage = self.params().overage;
+        self.refuse(decision.reason.unwrap_or(Reason::Exhausted), nanos(decision.reset));
+        self.balance.remaining = decision.remaining.saturating_add(overage);
     }
 
     /// Gives back its charge.

@@ -9,6 +9,7 @@ use super::{
 use crate::{
     clock::{Clock, ManualClock},
     store::Store,
+    usage::ThresholdHook,
 };
 
 /// What all the limits of one layer have in common.
@@ -17,7 +18,17 @@ pub(crate) struct Context {
     pub store: Option<Arc<dyn Store>>,
     pub clock: Clock,
     pub observer: Arc<Observer>,
+    pub on_threshold: OnThreshold,
     pub load: Option<LoadSignal>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct OnThreshold(pub Option<ThresholdHook>);
+
+impl std::fmt::Debug for OnThreshold {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("OnThreshold")
+    }
 }
 
 /// A [`Context`] as a builder collects it.
@@ -26,13 +37,20 @@ pub(crate) struct ContextBuilder {
     pub store: Option<Arc<dyn Store>>,
     pub clock: Option<ManualClock>,
     pub hook: Option<Hook>,
+    pub on_threshold: OnThreshold,
     pub load: Option<LoadSignal>,
 }
 
 impl ContextBuilder {
     pub(crate) fn build(self) -> Context {
-        let Self { store, clock, hook, load } = self;
-        Context { store, clock: Clock::new(clock), observer: Arc::new(Observer::new(hook)), load }
+        let Self { store, clock, hook, on_threshold, load } = self;
+        Context {
+            store,
+            clock: Clock::new(clock),
+            observer: Arc::new(Observer::new(hook)),
+            on_threshold,
+            load,
+        }
     }
 }
 
@@ -58,6 +76,16 @@ macro_rules! context_setters {
             hook: impl Fn(&$crate::Event<'_>) + Send + Sync + 'static,
         ) -> Self {
             self.context.hook = Some($crate::limiter::Hook(::std::sync::Arc::new(hook)));
+            self
+        }
+
+        /// Calls `hook` when a key reaches a share of its rule's `notify_at`, once for each period in the whole
+        /// fleet. It runs on a request's thread or on a background task, so keep it short.
+        pub fn on_threshold(
+            mut self,
+            hook: impl Fn(&$crate::Threshold) + Send + Sync + 'static,
+        ) -> Self {
+            self.context.on_threshold.0 = Some(::std::sync::Arc::new(hook));
             self
         }
 

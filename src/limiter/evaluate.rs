@@ -81,7 +81,7 @@ pub(crate) fn evaluate(checks: &mut [Check<'_>], phase: Phase, now: Now) -> Opti
 
 #[inline(never)]
 fn charge_table(check: &mut Check<'_>, now: Now) {
-    if check.unlimited {
+    if check.uncounted {
         // It is only looked at for a block.
         return check.decide(&check.peek_cached(0, now), Paid::Nothing);
     }
@@ -184,7 +184,7 @@ fn stands_behind_others(check: &mut Check<'_>, now: Now) -> bool {
 
 #[cold]
 fn estimate_turn(check: &mut Check<'_>, now: Now) -> bool {
-    let may_pass = check.has_queued || check.unlimited || check.limit().is_shadow();
+    let may_pass = check.has_queued || check.uncounted || check.limit().is_shadow();
     let Some(ahead) = check.limit().queues.cost_ahead(check.queue_id()).filter(|_| !may_pass)
     else {
         return false;
@@ -268,7 +268,7 @@ fn start_blocks(checks: &mut [Check<'_>], now: Now) -> Option<Wait> {
             Status::Refused(Reason::Exhausted | Reason::InFlight) => !can_wait(check, now),
             // Only the store can tell whether a shared rule would have refused.
             Status::Withdrawn => {
-                check.remote().is_some() && check.deadline == 0 && !check.unlimited
+                check.remote().is_some() && check.deadline == 0 && !check.uncounted
             }
             _ => false,
         };

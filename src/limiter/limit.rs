@@ -1,6 +1,10 @@
 //! A limit, ready to check requests: all that can be worked out beforehand is.
 
-use std::{ops::Range, sync::Arc, time::SystemTime};
+use std::{
+    ops::Range,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use ahash::HashMap;
 
@@ -9,13 +13,15 @@ use super::{
     settings::Spec, wait_queue::WaitQueues,
 };
 use crate::{
-    algorithm::{Anchor, Kind, Params},
+    algorithm::{Anchor, AppliedQuota, Kind, Params},
     clock::{Clock, from_micros, nanos},
     error::Error,
     key::{Key, KeyRef, Keying},
-    quota::Quota,
+    quota::{MAX_COUNT, Overage, Quota},
     remote::{OnStoreError, Remote, Settings},
     table::{MAX_KEYS, Table},
+    telemetry::{self, Counter},
+    usage::{Threshold, Thresholds},
 };
 
 /// One of the quotas that a limit can apply: its own, a plan's, an override's or one given at run time.
@@ -27,6 +33,8 @@ pub(crate) struct Tier {
     pub(super) reserve: u64,
     pub(super) max_wait: u64,
     pub(super) unlimited: bool,
+    /// Whether it is unlimited and not [billed](Params::is_billed), so that it is only looked at for a block.
+    pub(super) uncounted: bool,
 }
 
 /// The order in which limits are charged. Keys that name a client come first, so a refused client
@@ -50,6 +58,8 @@ pub(super) struct Traits {
     pub awaits_end: bool,
     /// Whether metrics or a hook hear of the requests that pass.
     pub reports_passes: bool,
+    /// Whether anything is recorded or told once a request runs: it has `history` or `notify_at`, or is in shadow.
+    pub meters: bool,
 }
 
 #[derive(Debug)]
@@ -71,6 +81,10 @@ pub(crate) struct Limit {
     pub(super) reserve: f64,
     max_wait: u64,
     anchor: Option<Anchor>,
+    overage: Option<Overage>,
+    pub(super) thresholds: Option<Thresholds>,
+    /// Whether the rule has `count`.
+    pub(super) has_count: bool,
     pub(super) reporter: Reporter,
     pub(super) state: Arc<RuleState>,
     pub(super) clock: Clock,
@@ -123,6 +137,7 @@ impl Limit {
                     || spec.adaptive
                     || params.counts_responses,
                 reports_passes: context.observer.hears_of_passes(),
+                meters: params.is_metered || spec.shadow && params.kind == Kind::Fixed,
             },
             registration: outbox
                 .as_ref()
@@ -132,6 +147,9 @@ impl Limit {
             reserve: spec.reserve,
             max_wait: nanos(spec.max_wait),
             anchor: spec.anchor()?,
+            overage: spec.overage,
+            thresholds: (!spec.notify_at.is_empty()).then(|| thresholds(spec, context)),
+            has_count: spec.counts_responses,
             reporter: Reporter::new(rule, params.kind, spec.reveal_key, context.observer.clone()),
             clock: context.clock.clone(),
             max_keys: spec.max_keys.unwrap_or(MAX_KEYS),
@@ -164,7 +182,10 @@ impl Limit {
         else {
             return true;
         };
-        self.adaptive || !params.may_pass(cost) || !self.earlier_tables.is_empty()
+        self.adaptive
+            || params.overage > 0
+            || !params.may_pass(cost)
+            || !self.earlier_tables.is_empty()
     }
 
     /// The index of the tier for `quota`, which is added unless it is `known`.
@@ -184,9 +205,22 @@ impl Limit {
     }
 
     fn tier(&self, quota: Option<Quota>, params: Params) -> Tier {
-        let reserve = (params.burst as f64 * self.reserve).round() as u64;
+        let unlimited = quota.is_some_and(|quota| quota.is_unlimited());
+        let billed =
+            self.tiers.first().map(|own| own.params).filter(|own| unlimited && own.is_billed());
+        let reserve =
+            if unlimited { 0 } else { (params.burst as f64 * self.reserve).round() as u64 };
+        let inherited = self.overage.filter(|_| params.burst > 0 || self.tiers.is_empty());
+        let params = match (billed, quota.and_then(|quota| quota.own_overage()).or(inherited)) {
+            (Some(own), _) => Params { burst: MAX_COUNT, overage: 0, ..own },
+            (None, Some(Overage(overage))) if params.kind == Kind::Fixed && !unlimited => {
+                params.with_overage(overage)
+            }
+            _ => params,
+        };
         Tier {
-            unlimited: quota.is_some_and(|quota| quota.is_unlimited()),
+            unlimited,
+            uncounted: unlimited && billed.is_none(),
             quota: quota.filter(|quota| quota.slots().is_none()),
             params: self.anchor.map_or(params, |anchor| params.anchored(anchor)),
             reserve: reserve.min(params.burst.saturating_sub(1)),
@@ -223,6 +257,7 @@ impl Limit {
                 self.max_keys,
                 self.reporter.reveal_key,
                 self.keying.form == "global",
+                self.thresholds.clone(),
             );
         }
         self.registration.iter().for_each(Registration::announce);
@@ -275,6 +310,26 @@ impl Limit {
         }
     }
 
+    /// The quota that a store has recorded for periods of this `width`.
+    pub(super) fn recorded_quota(&self, width: u64, applied: AppliedQuota) -> Quota {
+        let is_it = |tier: &&Tier| {
+            let Params { burst, overage, .. } = tier.params;
+            (tier.params.width(), burst, overage) == (width, applied.burst, applied.overage)
+        };
+        let limit = applied.burst - applied.overage;
+        self.tiers.iter().find(is_it).and_then(|tier| tier.quota).unwrap_or_else(|| match limit {
+            MAX_COUNT => Quota::unlimited(),
+            _ => {
+                let quota = Quota::recorded(limit, Duration::from_micros(width), applied.months());
+                if applied.overage > 0 || self.overage.is_some() {
+                    quota.overage(applied.overage)
+                } else {
+                    quota
+                }
+            }
+        })
+    }
+
     /// The quota that holds for `key`, and the start and end of its period if that is a fixed window.
     pub(crate) fn terms_for(
         &self,
@@ -293,4 +348,15 @@ impl Limit {
         });
         (quota, period)
     }
+}
+
+fn thresholds(spec: &Spec, context: &Context) -> Thresholds {
+    let hook = context.on_threshold.0.clone();
+    let tell = move |threshold: &Threshold| {
+        let share = threshold.share.to_string().into();
+        Counter::new(telemetry::THRESHOLDS, &[("rule", &threshold.rule), ("share", &share)])
+            .count(1);
+        hook.iter().for_each(|hook| hook(threshold));
+    };
+    Thresholds { shares: spec.shares(), tell: Arc::new(tell) }
 }

@@ -3,14 +3,15 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
-use futures_util::future::join_all;
+use futures_util::{Stream, future::join_all};
 use smallvec::SmallVec;
 
 use super::{
-    admin,
+    admin::{self, BlockedClient},
     check::{Check, Terms},
     evaluate::{Phase, evaluate},
     limit::Limit,
+    metering::all_usage,
     pending::PendingDecision,
     permit::Permit,
     settings::LONGEST,
@@ -23,6 +24,7 @@ use crate::{
     key::Key,
     quota::Quota,
     store::StoreError,
+    usage::Usage,
 };
 
 /// A rate limiter without HTTP, for handlers, stream messages and jobs. Clones share their state.
@@ -205,6 +207,70 @@ impl Limiter {
         answered.map(|()| decision)
     }
 
+    /// What `key` has used of its fixed window, and of the closed ones that `history` keeps. It needs no plan or
+    /// anchor for a key that has been seen.
+    ///
+    /// # Errors
+    /// If the limiter is no fixed window, no request can have this key, or the store cannot answer.
+    pub async fn usage(&self, key: impl Into<Key>) -> Result<Usage, StoreError> {
+        let mut readings = Vec::new();
+        for check in self.clients(key.into(), 0)? {
+            readings.push(check.usage().await?);
+        }
+        // The literal reading is the first, and holds unless only another has been used.
+        let used =
+            readings.iter().position(|usage| usage.current.used > 0 || !usage.closed.is_empty());
+        Ok(readings.swap_remove(used.unwrap_or(0)))
+    }
+
+    /// The usage of every key, in no order. The store is read in small pages, so requests are not held up. An item
+    /// is an error, and the last, if the limiter has no `history` or the store cannot be read.
+    pub fn all_usage(
+        &self,
+    ) -> impl Stream<Item = Result<Usage, StoreError>> + Send + Unpin + use<> {
+        all_usage(Ok(self.current.load_full()))
+    }
+
+    /// The same limiter with the quota and the anchor that `key` last had, so that a call needs no plan. `None` if
+    /// nothing is known of the key: it was never seen, or all that it used has expired.
+    ///
+    /// The quota is on record in a store for a period of a day or more, and anywhere under `history` or `notify_at`.
+    /// Otherwise the limiter comes back as it is.
+    ///
+    /// # Errors
+    /// If no request can have this key, or the store cannot answer.
+    pub async fn as_last_seen(&self, key: impl Into<Key>) -> Result<Option<Self>, StoreError> {
+        let mut seen = None;
+        for check in self.clients(key.into(), 0)? {
+            let (ledger, _) = check.ledger().await?;
+            if let Some((width, applied, anchor)) = ledger.last_applied() {
+                let quota = Some(check.limit().recorded_quota(width, applied));
+                let is_own = quota == check.limit().tiers()[0].quota;
+                return Ok(Some(Self {
+                    plan: None,
+                    quota: quota.filter(|_| !is_own),
+                    anchor: Ok(anchor),
+                    ..self.clone()
+                }));
+            }
+            let (decision, answered) = admin::peek(check).await;
+            answered?;
+            let is_touched =
+                decision.reason == Some(Reason::Blocked) || decision.remaining != decision.capacity;
+            seen = seen.or((is_touched || !ledger.periods.is_empty()).then(|| self.clone()));
+        }
+        Ok(seen)
+    }
+
+    /// Up to `most` of the keys that are blocked, as [`Handle::blocked`](crate::Handle::blocked) lists them.
+    ///
+    /// # Errors
+    /// If the store cannot be read.
+    pub async fn blocked(&self, most: usize) -> Result<Vec<BlockedClient>, StoreError> {
+        let mut found = Vec::new();
+        admin::blocked(&self.current.load_full(), &mut found, most).await.map(|()| found)
+    }
+
     /// Gives `key` its whole quota again and ends its block. Other nodes see that within a second.
     /// Slots stay with their holders.
     ///
@@ -295,7 +361,15 @@ impl Limiter {
         now: Now,
     ) -> Check<'static> {
         let Self { quota, anchor, priority, .. } = *self;
-        let terms = Terms { cost, plan: self.plan.as_ref(), quota, anchor, priority, max_wait };
+        let terms = Terms {
+            cost,
+            plan: self.plan.as_ref(),
+            quota,
+            anchor,
+            priority,
+            is_estimate: true,
+            max_wait,
+        };
         Check::new(limit, key, terms, now)
     }
 

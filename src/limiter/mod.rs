@@ -13,6 +13,7 @@ mod evaluate;
 mod limit;
 #[allow(clippy::module_inception)]
 mod limiter;
+mod metering;
 mod observe;
 mod offenders;
 mod pending;
@@ -34,6 +35,7 @@ pub(crate) use self::{
     context::{Context, ContextBuilder, context_setters},
     evaluate::{Phase, evaluate},
     limit::{Limit, Tier},
+    metering::all_usage,
     observe::{Hook, Observer},
     pending::PendingDecision,
     reservation::End,

@@ -59,6 +59,9 @@ impl Check<'_> {
             }
             _ => self.announce_start(now),
         }
+        if self.traits.meters {
+            self.meter_start(now);
+        }
     }
 
     /// Commits a charge whose start an adaptive limit, a gauge or a store has to hear of.
@@ -114,7 +117,12 @@ impl Check<'_> {
                 }
                 remote.settle(self.id, payment, self.ticket, [self.cost, kept]);
             }
-            _ => self.amend_table(kept, end),
+            _ => {
+                self.amend_table(kept, end);
+                if self.traits.meters && end != End::NotRun {
+                    self.meter(limit.clock.read());
+                }
+            }
         }
         if kept < self.cost || self.is_slot() {
             limit.queues.nudge(self.id);

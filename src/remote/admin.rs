@@ -8,7 +8,7 @@ use super::{
     outbox::Settlement,
 };
 use crate::{
-    algorithm::{Action, OpResult, Past},
+    algorithm::{Action, Ledger, OpResult, Past},
     clock::serial,
     store::{Outcome, StoreError},
 };
@@ -44,6 +44,17 @@ impl Ask<'_> {
             });
         }
         Call::only(outbox, charge).await.map(|answer| answer.result)
+    }
+
+    /// The ledger of all that the node knows of the key, and the store's time in microseconds.
+    pub(crate) fn ledger(&self) -> (Ledger, u64) {
+        let shard = self.remote.all_shards().next().flatten();
+        self.remote.outbox.cache.ledger(self.id.of_shard(shard), &self.operation.params, self.now)
+    }
+
+    /// Sends the claims that the key's last answer calls for.
+    pub(crate) fn claim_thresholds(&self) {
+        self.remote.outbox.claim_thresholds(self.id, || self.target(None));
     }
 
     /// Does a late charge or a reset on this node at once, and leaves the store to the outbox.

@@ -4,6 +4,7 @@ use super::cache::{Cache, CacheEntry, Time};
 use crate::{
     algorithm::{Action, Kind, OpResult, Operation, Params},
     clock::Now,
+    quota::MAX_COUNT,
     table::Id,
 };
 
@@ -56,8 +57,13 @@ pub(super) fn decide(
     nodes: impl FnOnce() -> u32,
     now: Now,
 ) -> Fallback {
-    // Only a grant lets more than the limit pass, whatever the policy.
-    let policy = if operation.need > operation.params.burst { OnStoreError::Local } else { policy };
+    // Whatever the policy, only a grant lets more than the limit pass, and only a block refuses an unlimited plan.
+    let Params { burst, overage, .. } = operation.params;
+    let policy = if operation.need > burst || (burst, overage) == (MAX_COUNT, 0) {
+        OnStoreError::Local
+    } else {
+        policy
+    };
     let nodes = if policy == OnStoreError::Split { nodes().max(1).into() } else { 1 };
     cache.edit(id, now, |entry, time| match policy {
         OnStoreError::Local => Fallback::Decided(entry.apply(operation, time)),

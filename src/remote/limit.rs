@@ -8,7 +8,7 @@ use std::sync::{
 use parking_lot::Mutex;
 
 use super::{fallback::OnStoreError, outbox::Outbox, prefetch::Prefetcher};
-use crate::{algorithm::Params, key::Key, store::NodeCountWanted};
+use crate::{algorithm::Params, key::Key, store::NodeCountWanted, usage::Thresholds};
 
 /// What a rule says of its use of the store.
 #[derive(Debug, Clone, Copy)]
@@ -55,8 +55,9 @@ impl Remote {
         max_keys: usize,
         reveal_key: bool,
         is_global: bool,
+        thresholds: Option<Thresholds>,
     ) {
-        self.outbox.configure(params, max_keys, reveal_key);
+        self.outbox.configure(params, max_keys, reveal_key, thresholds);
         if self.policy.map_or(is_global, |policy| policy == OnStoreError::Split) {
             self.count_nodes();
         }

@@ -87,14 +87,21 @@ pub(crate) fn fit_to_method(response: &mut Response<RefusalBody>, method: &Metho
 impl axum::response::IntoResponse for crate::decision::Refusal {
     fn into_response(self) -> axum::response::Response {
         use super::body::Callback;
+        use crate::decision::{RefusedInside, Responder};
 
-        let callback = self.responder.as_ref().and_then(|it| it.0.downcast_ref::<Callback>());
+        let callback =
+            self.responder.as_ref().and_then(|it| it.callback.as_ref()?.downcast_ref::<Callback>());
         let mut response = match (callback, self.reason) {
             (Some(callback), _) => callback(&self),
             (None, Reason::Rejected) => rejection(self.status(), self.message()),
             (None, reason) => refusal(reason, problem(reason, self.rules())),
         };
         add_retry_after(response.headers_mut(), self.retry_after.map(crate::clock::nanos));
+        if let Some(Responder { layer, .. }) = self.responder {
+            response
+                .extensions_mut()
+                .insert(RefusedInside { layer, unreported: self.verdict().clone() });
+        }
         response.map(axum::body::Body::new)
     }
 }

@@ -11,7 +11,7 @@ use crate::{
         source::{IntoKeySource, KeySource, Source},
         view::RequestView,
     },
-    limiter::{Spec, spec_setters},
+    limiter::{LimiterBuilder, Spec, spec_setters},
     quota::Quota,
 };
 
@@ -282,6 +282,17 @@ impl Rule {
     /// Whether responses change the rule's count, by `count`, `reset_on` or `breaker`.
     pub fn counts_responses(&self) -> bool {
         self.count.is_some() || self.reset_on.is_some() || self.is_breaker()
+    }
+
+    /// The names of the rule's `plans`.
+    pub fn plan_names(&self) -> impl Iterator<Item = &str> {
+        self.spec.plans.iter().map(|(name, _)| name.as_str())
+    }
+
+    /// Starts on a [`Limiter`](crate::Limiter) with the rule's name and limit. It belongs to no layer, so in a
+    /// store it shares the counts of limiters that were built alone under that name, and not the rule's.
+    pub fn to_limiter(&self) -> LimiterBuilder {
+        LimiterBuilder::new(self.spec.clone())
     }
 
     /// The patterns of the rule's own `path`.

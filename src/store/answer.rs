@@ -63,6 +63,15 @@ pub enum StoreError {
     /// The rule has no quota to do this to: it limits requests in flight, or is a breaker.
     #[error("the rule has no quota")]
     NoQuota,
+    /// Only a fixed window has usage.
+    #[error("usage needs a rule that counts in a fixed window")]
+    NoUsage,
+    /// The keys of a rule can be listed with their usage only if it has `history`.
+    #[error("listing usage needs a rule with `history`")]
+    NoHistory,
+    /// No rule in force has this name.
+    #[error("no rule has this name")]
+    NoSuchRule,
     /// The store has no way to list its keys: its [`Backend`](crate::Backend) lacks `list`.
     #[error("the store cannot list its keys")]
     CannotList,

@@ -21,7 +21,7 @@ use super::{
     namespace::Namespace,
 };
 use crate::{
-    algorithm::{Action, Known, Operation, Ticket},
+    algorithm::{Action, Known, Operation, Ticket, name_of},
     key::Key,
     table::Id,
 };
@@ -239,6 +239,16 @@ impl Charge {
 
     pub(super) fn looks_back(&self) -> bool {
         self.progress.looks_back.load(Relaxed)
+    }
+
+    /// The key's name for its ledger. It is empty unless the rule has `history`, and the ledger may lack it.
+    pub(super) fn name(&self) -> Box<[u64]> {
+        let may_lack_it = self.looks_back() || self.progress.settling.is_some();
+        if self.operation().params.history > 0 && may_lack_it {
+            name_of(self.key())
+        } else {
+            Box::default()
+        }
     }
 
     /// Leaves that to the key's next charge.

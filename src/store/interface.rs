@@ -62,7 +62,8 @@ pub trait Store: Send + Sync + 'static {
         None
     }
 
-    /// One page of a rule's blocked keys, for [`Handle::blocked`](crate::Handle::blocked).
+    /// One page of a rule's keys, for [`Handle::blocked`](crate::Handle::blocked) and
+    /// [`Handle::usage`](crate::Handle::usage).
     fn blocked(&self, _query: BlockQuery) -> Listing {
         Box::pin(async { Err(StoreError::CannotList) })
     }

@@ -77,7 +77,7 @@ impl MemoryStore {
             if matches!(entry.state, State::Slots(_)) {
                 entry.state = State::shared(params.kind);
             }
-            let (reply, idle_at) = run::one(&mut entry.state, operation, &known, now);
+            let (reply, idle_at) = run::one(&mut entry.state, charge, operation, &known, now);
             entry.note(operation, &reply.result, idle_at);
             if reply.result.blocked {
                 entry.list_as_blocked(charge.key(), charge.reveals_key());
@@ -117,7 +117,7 @@ impl Store for MemoryStore {
     fn blocked(&self, query: BlockQuery) -> Listing {
         let tables = self.tables.lock();
         let table = tables.get(&query.namespace.identity());
-        let page = table.map(|table| BlockPage::of_table(table, query.cursor.as_deref()));
+        let page = table.map(|table| BlockPage::of_table(table, &query));
         Box::pin(async { Ok(page.unwrap_or_default()) })
     }
 }

@@ -84,6 +84,14 @@ impl Namespace {
         };
     }
 
+    /// The same as [`read_client`](Self::read_client), but a digest gives a key too.
+    pub(crate) fn read_client_or_digest(client: &[u8]) -> Option<Key> {
+        match client.strip_prefix(b"#") {
+            Some(digest) => Key::of_digest(&URL_SAFE_NO_PAD.decode(digest).ok()?),
+            None => Self::read_client(client),
+        }
+    }
+
     /// The key that [`write_client`](Self::write_client) wrote, unless that was a digest.
     pub(crate) fn read_client(client: &[u8]) -> Option<Key> {
         let client = str::from_utf8(client).ok()?;

@@ -34,10 +34,14 @@ pub(super) fn together(
 /// changed.
 pub(super) fn one(
     state: &mut State,
+    charge: &Charge,
     operation: &Operation,
     known: &[Known],
     now: u64,
 ) -> (Reply, Option<u64>) {
-    let (result, idle_at) = state.apply_with(operation, known, now);
+    let (result, mut idle_at) = state.apply_with(operation, known, now);
+    if state.record_name(|| charge.name()) {
+        idle_at = Some(state.idle_at(&operation.params));
+    }
     (Reply { result, snapshot: Some(state.snapshot(&operation.params, now)), times: 1 }, idle_at)
 }

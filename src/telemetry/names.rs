@@ -22,6 +22,7 @@ names! {
     KEYS_MAX = "keys_max", "The cap on keys in memory.";
     KEYS_EVICTED = "keys_evicted_total", "Keys dropped at the cap while they still owed something.";
     UNREADABLE_ANCHORS = "unreadable_anchors_total", "Checks whose anchor was no date or time, so that the calendar applied.";
+    THRESHOLDS = "thresholds_total", "Shares of notify_at that keys have reached.";
     LEASES = "leases_total", "Leases asked of the store.";
     LEASE_TOKENS = "lease_tokens_total", "Leased tokens, by whether they were granted or lapsed.";
     RELOADS = "reloads_total", "Reloads of the rules, by whether they were applied or rejected.";

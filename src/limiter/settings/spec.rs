@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{
     algorithm::{Algorithm, BlockFor, Breaker},
     key::Key,
-    quota::Quota,
+    quota::{Overage, Quota},
     remote::OnStoreError,
 };
 
@@ -50,6 +50,9 @@ pub(crate) struct Spec {
     pub max_keys: Option<usize>,
     pub reveal_key: bool,
     pub timezone: Option<String>,
+    pub overage: Option<Overage>,
+    pub history: Option<u32>,
+    pub notify_at: Vec<f64>,
     /// Whether the rule has `count`, so that a charge is pending until its response is known.
     pub counts_responses: bool,
     /// Whether requests bring an anchor.
@@ -172,6 +175,27 @@ macro_rules! spec_setters {
         /// anchor comes before it.
         pub fn anchor_at(mut self, time: impl Into<String>) -> Self {
             self.spec.fixed_anchor = Some(time.into());
+            self
+        }
+
+        /// Lets this much more than the limit and the grants pass in each fixed window, and counts it. It holds
+        /// for each plan and override too, unless that has its own or a limit of 0.
+        pub fn overage(mut self, overage: impl Into<$crate::Overage>) -> Self {
+            self.spec.overage = Some(overage.into());
+            self
+        }
+
+        /// Keeps this many closed fixed windows of each key, from 1 to 36, so that its [`Usage`](crate::Usage)
+        /// can be listed. The key's text is kept with them, and so is no secret.
+        pub fn history(mut self, periods: u32) -> Self {
+            self.spec.history = Some(periods);
+            self
+        }
+
+        /// Tells the `on_threshold` hook when a key's settled usage of a fixed window reaches each of these
+        /// shares of its limit. They may lie above 1.
+        pub fn notify_at(mut self, shares: impl IntoIterator<Item = f64>) -> Self {
+            self.spec.notify_at.extend(shares);
             self
         }
 

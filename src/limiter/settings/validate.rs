@@ -1,10 +1,10 @@
 //! The one validation of a limit, whether it came from code or from a file.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::spec::{Scope, Spec};
 use crate::{
-    algorithm::{Anchor, Calendar, Kind, Params},
+    algorithm::{Anchor, Calendar, Kind, MILLIONTHS, Params},
     clock::nanos,
     error::Error,
     key::Keying,
@@ -17,6 +17,8 @@ pub(in crate::limiter) const LONGEST: Duration = Duration::from_secs(10 * 366 * 
 /// The longest window.
 const YEAR: Duration = Duration::from_secs(366 * 86_400);
 const MAX_SHARDS: u32 = 256;
+const MAX_HISTORY: u32 = 36;
+const MAX_THRESHOLDS: usize = 32;
 const MAX_NAME: usize = 128;
 
 impl Spec {
@@ -56,7 +58,50 @@ impl Spec {
                 || !self.max_wait.is_zero()
                 || self.quotas().any(|quota| quota.has_own_burst() || quota.period() > YEAR)
         };
-        self.algorithm.is_none() && self.is_long_quota() && !needs_bucket()
+        let is_billed = self.is_long_quota() || self.usage_fields().iter().any(|(_, set)| *set);
+        self.algorithm.is_none() && is_billed && !needs_bucket()
+    }
+
+    /// The fields that need a fixed window, and whether each is set.
+    fn usage_fields(&self) -> [(&'static str, bool); 3] {
+        let has_overage =
+            self.overage.is_some() || self.quotas().any(|quota| quota.own_overage().is_some());
+        [
+            ("overage", has_overage),
+            ("history", self.history.is_some()),
+            ("notify_at", !self.notify_at.is_empty()),
+        ]
+    }
+
+    /// The shares of `notify_at` in millionths, in order.
+    pub(crate) fn shares(&self) -> Arc<[u64]> {
+        let shares = self.notify_at.iter().map(|share| (share * MILLIONTHS as f64).round() as u64);
+        shares.collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    fn validate_usage(&self) -> Result<(), Error> {
+        let fields = self.usage_fields();
+        if self.kind() != Kind::Fixed {
+            self.forbid(&fields, "it needs a fixed window, with no `burst` or `max_wait`")?;
+        }
+        if self.adaptive {
+            self.forbid(&fields, "it does not work with `adaptive`")?;
+        }
+        if self.limit.is_some_and(|quota| quota.is_unlimited()) {
+            self.forbid(
+                &fields,
+                "it needs a `limit` with a period; to refuse nobody, set `overage = \"unlimited\"`",
+            )?;
+        }
+        let is_too_long = self.history.is_some_and(|periods| !(1..=MAX_HISTORY).contains(&periods));
+        self.forbid(&[("history", is_too_long)], "it must be from 1 to 36")?;
+        let is_a_share = |share: &f64| (0.000_001..=1_000.0).contains(share);
+        let is_wrong =
+            !self.notify_at.iter().all(is_a_share) || self.notify_at.len() > MAX_THRESHOLDS;
+        self.forbid(
+            &[("notify_at", is_wrong)],
+            "write up to 32 shares above 0 and up to 1000, such as [0.8, 1.0]",
+        )
     }
 
     /// The `limit` with its `burst`, the plans and the overrides.
@@ -106,8 +151,10 @@ impl Spec {
         if let Some(block_for) = &self.block_for {
             (params.block_for, params.repeats) =
                 block_for.split().map_err(|why| self.error("block_for", why))?;
-            params.counts_responses = self.counts_responses;
         }
+        // Neither a block nor a threshold goes by a charge that may yet be refunded.
+        params.counts_responses =
+            self.counts_responses && (self.block_for.is_some() || !self.notify_at.is_empty());
         if let Some(name) = &self.timezone {
             params.calendar = Calendar::in_zone(name.trim()).ok_or_else(|| {
                 let hint = "write an IANA name like \"Asia/Tokyo\"";
@@ -118,6 +165,8 @@ impl Spec {
         let first = periods.next();
         Ok(Params {
             warm_up: self.warm_up.map_or(0, nanos),
+            is_metered: self.history.is_some() || !self.notify_at.is_empty(),
+            history: self.history.unwrap_or(0).min(MAX_HISTORY) as u8,
             several_periods: self.quota_varies || periods.any(|period| Some(period) != first),
 
             ..params
@@ -276,6 +325,7 @@ impl Spec {
         )?;
         self.forbid(&[("max_keys", self.max_keys == Some(0))], "it must be at least 1")?;
         self.anchor()?;
+        self.validate_usage()?;
         self.params(self.quota(), None)
     }
 

@@ -10,7 +10,9 @@ use super::{
     entry::{CacheEntry, Head, Time},
 };
 use crate::{
-    algorithm::{Action, CHARGED, Kind, OpResult, Operation, Past, REFUNDED, Snapshot, State},
+    algorithm::{
+        Action, CHARGED, Kind, Ledger, OpResult, Operation, Params, Past, REFUNDED, Snapshot, State,
+    },
     clock::{Clock, Now, SECOND, serial},
     key::LONG,
     store::{Progress, Reply},
@@ -133,6 +135,22 @@ impl Cache {
         edit: impl FnOnce(&mut CacheEntry) -> R,
     ) -> Option<R> {
         self.entries.with(id, |cell, ()| test(cell.head().0).then(|| cell.edit(self.kind, edit)))?
+    }
+
+    /// Runs `look` on the key's entry, if it has one. What that changes is not kept.
+    pub(crate) fn look<R>(&self, id: Id, look: impl FnOnce(&mut CacheEntry) -> R) -> Option<R> {
+        self.entries.with(id, |cell, ()| cell.look(look))
+    }
+
+    /// The ledger of all that the node knows of the key, and the store's time in microseconds.
+    pub(crate) fn ledger(&self, id: Id, params: &Params, now: Now) -> (Ledger, u64) {
+        self.edit(id, now, |entry, time| {
+            let ledger = match &entry.local {
+                Some(local) => local.state.to_ledger(params, time.store),
+                None => entry.stored(self.kind).to_ledger(params, time.store),
+            };
+            (ledger, time.store / 1_000)
+        })
     }
 
     /// Whether the store has looked for the key's usage under other algorithms, at this node's request.
@@ -291,7 +309,12 @@ impl Cache {
                 entry.ask_at = Some(now.monotonic + ASK_AGAIN);
             }
             if entry.key.is_empty() || is_blocked && reveals_key {
-                let longest = if is_blocked && reveals_key { LONG } else { KEPT_TEXT };
+                // A threshold may be reached by a merge, and is told with its key.
+                let longest = if is_blocked && reveals_key || operation.params.is_metered {
+                    LONG
+                } else {
+                    KEPT_TEXT
+                };
                 (entry.key, entry.shard) = (target.key.compact(longest).pack(), target.shard);
             }
             entry.last_answer = Some(answer);

@@ -20,13 +20,13 @@ impl Sender for Outbox {
 
     fn hear(&self, charge: &Progress, outcome: Outcome, reply: Option<Reply>) {
         let Some(settling) = &charge.settling else {
-            return reply.into_iter().for_each(|reply| self.record(charge, outcome, reply));
+            return reply.into_iter().for_each(|reply| self.record(charge, outcome, reply, false));
         };
         // A flush must not end between this settlement and those that its reply calls for.
         self.hearing.fetch_add(1, SeqCst);
-        self.end_settlement(charge, settling.number, outcome, reply.as_ref());
+        let was_in_doubt = self.end_settlement(charge, settling.number, outcome, reply.as_ref());
         if let Some(reply) = reply {
-            self.record(charge, outcome, reply);
+            self.record(charge, outcome, reply, was_in_doubt);
         }
         self.hearing.fetch_sub(1, SeqCst);
         if !matches!(outcome, Outcome::NotRun | Outcome::InDoubt) {
@@ -36,13 +36,14 @@ impl Sender for Outbox {
 }
 
 impl Outbox {
+    /// Returns whether an earlier try of the settlement may have run.
     fn end_settlement(
         &self,
         charge: &Progress,
         number: u64,
         outcome: Outcome,
         reply: Option<&Reply>,
-    ) {
+    ) -> bool {
         let (target, now) = (&charge.target, self.clock.now());
         let retries = |settlement: &mut Settlement| {
             if outcome == Outcome::InDoubt {
@@ -52,7 +53,10 @@ impl Outbox {
         };
         let (ended, under_way) =
             self.backlog(|backlog| (backlog.end(target.id, number, retries), backlog.under_way));
-        let Some(settlement) = ended else { return self.task.retry_later.notify_one() };
+        let Some(settlement) = ended else {
+            self.task.retry_later.notify_one();
+            return false;
+        };
 
         if outcome == Outcome::Rejected && !settlement.is_merge() {
             self.give_up(target, settlement.miscount(), "foreign_value");
@@ -72,10 +76,11 @@ impl Outbox {
         {
             self.task.send_now.notify_one();
         }
+        settlement.in_doubt_since.is_some()
     }
 
     /// Takes a reply into the cache, and starts to mend a loss that it shows.
-    fn record(&self, charge: &Progress, outcome: Outcome, reply: Reply) {
+    fn record(&self, charge: &Progress, outcome: Outcome, reply: Reply, was_in_doubt: bool) {
         let Progress { target, operation, .. } = charge;
         let applied = match (outcome, operation.action) {
             (Outcome::Spent(_), Action::Lease(_)) => reply.result.granted,
@@ -94,18 +99,25 @@ impl Outbox {
             unchecked: self.unchecked(),
             reveals_key: self.reveals_key(),
         };
+        let next = if operation.params.is_metered {
+            self.follow_up(charge, &reply, was_in_doubt)
+        } else {
+            Vec::new()
+        };
         let loss = self.cache.record(charge, reply, applied, circumstances);
-        if (loss.is_some() || !self.task.is_running())
+        if (loss.is_some() || !next.is_empty() || !self.task.is_running())
             && let Some(this) = self.this.upgrade()
         {
             this.start_task();
-            let Some(loss) = loss else { return };
-            self.divergences.fetch_add(1, SeqCst);
-            this.keep(target, self.merge());
-            loss.redo
-                .into_iter()
-                .for_each(|redo| this.keep(target, Settlement::new(redo, self.clock.read())));
-            self.status.suspect_loss();
+            if let Some(loss) = loss {
+                self.divergences.fetch_add(1, SeqCst);
+                this.keep(target, self.merge());
+                loss.redo
+                    .into_iter()
+                    .for_each(|redo| this.keep(target, Settlement::new(redo, self.clock.read())));
+                self.status.suspect_loss();
+            }
+            next.into_iter().for_each(|settlement| this.keep(target, settlement));
         }
     }
 }

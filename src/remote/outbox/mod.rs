@@ -12,6 +12,7 @@ mod recovery;
 mod sender;
 mod settlement;
 mod task;
+mod thresholds;
 
 pub(crate) use self::sender::Outbox;
 pub(super) use self::{doubts::Miscount, sender::Owed, settlement::Settlement};

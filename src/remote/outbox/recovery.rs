@@ -43,6 +43,7 @@ impl Outbox {
             let next = self.step(&mut cursor);
             let is_empty = || self.backlog(|backlog| backlog.is_empty());
             if is_empty() && self.hearing.load(SeqCst) == 0 && is_empty() && !self.is_recovering() {
+                self.tell_thresholds();
                 // Outside a runtime there is no timer.
                 return match runtime::Handle::try_current() {
                     Ok(_) => {
@@ -143,6 +144,7 @@ impl Work for Outbox {
     fn step(self: &Arc<Self>, cursor: &mut Option<Id>) -> Next {
         self.recover();
         let next = self.send_some(cursor);
+        self.tell_thresholds();
         let (unsent, unanswered) =
             self.backlog(|backlog| (backlog.unsent(), backlog.waiting + backlog.under_way));
         self.gauge.set(unsent as f64);

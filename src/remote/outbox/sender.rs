@@ -26,6 +26,7 @@ use crate::{
     store::{Charge, Namespace, Outcome, Progress, Store, StoreStatus, Target},
     table::Id,
     telemetry::{self, Gauge},
+    usage::{Threshold, Thresholds},
 };
 
 pub(crate) struct Outbox {
@@ -39,6 +40,9 @@ pub(crate) struct Outbox {
     pub(super) reveal_key: AtomicBool,
     /// The rule's own quota, under which a merge is sent.
     params: Mutex<Params>,
+    pub(super) thresholds: Mutex<Option<Thresholds>>,
+    /// The thresholds that this node is to tell. A reply is heard inside the store's own code, where no hook may run.
+    pub(super) won: Mutex<Vec<Threshold>>,
     /// This outbox's name in receipts.
     sender: u64,
     backlog: Mutex<Backlog>,
@@ -95,6 +99,8 @@ impl Outbox {
             this: this.clone(),
             reveal_key: false.into(),
             params: Params::new(namespace.kind, 0, 0).into(),
+            thresholds: Mutex::default(),
+            won: Mutex::default(),
             // The thread's own generator may be seeded alike in each process.
             sender: std::hash::RandomState::new().hash_one(std::process::id()),
             backlog: Mutex::default(),
@@ -118,10 +124,21 @@ impl Outbox {
     }
 
     /// Puts a limit's settings in force.
-    pub(in crate::remote) fn configure(&self, params: Params, max_keys: usize, reveal_key: bool) {
+    pub(in crate::remote) fn configure(
+        &self,
+        params: Params,
+        max_keys: usize,
+        reveal_key: bool,
+        thresholds: Option<Thresholds>,
+    ) {
+        *self.thresholds.lock() = thresholds;
         *self.params.lock() = params;
         self.cache.set_cap(max_keys);
         self.reveal_key.store(reveal_key, SeqCst);
+    }
+
+    pub(super) fn params(&self) -> Params {
+        *self.params.lock()
     }
 
     /// Notes that the rule has counted under another algorithm since it last used this outbox.
@@ -239,7 +256,7 @@ impl Outbox {
 
     /// A merge. It takes what the cache knows when it is sent.
     pub(super) fn merge(&self) -> Settlement {
-        Settlement::new(Operation::new(*self.params.lock(), Action::Merge, 0), self.clock.read())
+        Settlement::new(Operation::new(self.params(), Action::Merge, 0), self.clock.read())
     }
 
     /// Sends the key's settlements in order. False if the store did not take them all.

@@ -165,6 +165,7 @@ impl Settlement {
                 self.is_probe &= later.is_probe;
                 true
             }
+            (Action::Notify(claim), Action::Notify(later)) => *claim == later,
             _ if self.in_doubt_since.is_some() || later.first < self.first => false,
             (Action::Backdate(past), Action::Backdate(later_past)) => {
                 let since_first = later.first - self.first;
@@ -209,7 +210,13 @@ impl Settlement {
             (Action::Block(..) | Action::Unblock(_), Action::Unblock(_) | Action::Reset(_)) => true,
             (Action::Reset(_), Action::Reset(_)) => true,
             // A ledger records all that ran, and a reset leaves slots with their holders.
-            _ if self.is_merge() || params.keeps_ledger || params.kind == Kind::Slots => false,
+            _ if self.is_merge()
+                || params.keeps_ledger
+                || params.is_metered
+                || params.kind == Kind::Slots =>
+            {
+                false
+            }
             (_, Action::Reset(_)) => true,
             (Action::Backdate(_), Action::Backdate(_)) if !params.several_periods => {
                 let expires = match params.kind.is_bucket() {

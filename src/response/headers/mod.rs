@@ -49,7 +49,7 @@ impl RuleText {
                 .map(|tier| Policy {
                     fingerprint: fastrand::u64(..),
                     item: ietf::policy(&name, tier, 0),
-                    burst: tier.params.burst,
+                    burst: tier.params.limit(),
                 })
                 .collect(),
             state_start: ietf::state_start(&name, families.contains(Headers::Ietf12)),
@@ -65,7 +65,7 @@ impl RuleText {
 
     fn policy(&self, check: &Check<'_>) -> Cow<'_, HeaderValue> {
         let granted =
-            if check.remaining() > check.tier().params.burst { check.capacity() } else { 0 };
+            if check.remaining() > check.tier().params.limit() { check.capacity() } else { 0 };
         match self.fixed_policy(check) {
             Some(policy) => Cow::Borrowed(&policy.item),
             None => Cow::Owned(ietf::policy(&self.name, check.tier(), granted)),

@@ -41,7 +41,7 @@ impl XRateLimit {
             limit: tier
                 .quota
                 .map_or(0, |quota| quota.count())
-                .max(tier.params.burst)
+                .max(tier.params.limit())
                 .max(check.capacity()),
             remaining: check.remaining(),
             reset: reset.saturating_sub(slack).div_ceil(SECOND),

@@ -94,7 +94,7 @@ fn run_one(
     let entry = &mut entries[places.own];
     let stored = entry.stored(operation.params.kind)?;
     let operation = if had_run { operation.with(Action::Peek) } else { *operation };
-    let (mut reply, idle_at) = run::one(&mut stored.state, &operation, &known, now);
+    let (mut reply, idle_at) = run::one(&mut stored.state, charge, &operation, &known, now);
     stored.name_if_blocked(charge, reply.result.blocked);
     entry.idle_at = idle_at.or(entry.idle_at);
     if had_run {

@@ -80,7 +80,8 @@ pub trait Backend: Send + Sync + 'static {
 
     /// The first `limit` keys, in byte order, that start with `prefix` and are greater than `after`.
     ///
-    /// Only [`Handle::blocked`](crate::Handle::blocked) needs this. The default, `None`, says that the
+    /// Only [`Handle::blocked`](crate::Handle::blocked) and [`Handle::usage`](crate::Handle::usage) need this.
+    /// The default, `None`, says that the
     /// database cannot list keys.
     fn list(
         &self,

@@ -1,4 +1,4 @@
-//! Finds a rule's blocked keys, a page at a time.
+//! Finds a rule's blocked keys, or reads all its keys' usage, a page at a time.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::store::{
 };
 
 /// The keys that are read for one page.
-const PAGE: usize = 500;
+const PAGE: usize = 1_000;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) async fn blocked<B: Backend>(
@@ -24,7 +24,7 @@ pub(super) async fn blocked<B: Backend>(
     let page = tokio::time::timeout(TIMEOUT, read_page(backend, layout, query)).await;
     let page = page.map_err(|_| StoreError::Timeout)?.map_err(|error| {
         let (server, cause) = (backend.location(), error.cause());
-        tracing::warn!(server, %cause, "cannot list the blocked keys in {}", B::PRODUCT);
+        tracing::warn!(server, %cause, "cannot list the keys in {}", B::PRODUCT);
         StoreError::Unavailable
     });
     page?.ok_or(StoreError::CannotList)
@@ -44,6 +44,20 @@ async fn read_page(
     }
     let records = backend.read(&keys).await?;
     let now = layout.now(records.now);
+    let next = keys.last().filter(|_| keys.len() >= PAGE).map(|key| key.clone().into());
+    if let Some(params) = &query.usage {
+        let ledgers = keys.iter().zip(records.found).filter_map(|(key, record)| {
+            let stored = Stored::decode(query.namespace.kind, Some(&record?.value)).ok()?;
+            let client = Namespace::read_client_or_digest(key.strip_prefix(&prefix)?.as_bytes());
+            Some((client, stored.state.to_ledger(params, now)))
+        });
+        return Ok(Some(BlockPage {
+            ledgers: ledgers.collect(),
+            now: now / 1_000,
+            next,
+            ..BlockPage::default()
+        }));
+    }
     let blocks = keys.iter().zip(records.found).filter_map(|(key, record)| {
         let stored = Stored::decode(query.namespace.kind, Some(&record?.value)).ok()?;
         // A block is set on each of a key's shards, so the first stands for all.
@@ -54,6 +68,5 @@ async fn read_page(
             false => (Some(stored.text[..].into()), left),
         })
     });
-    let next = keys.last().filter(|_| keys.len() >= PAGE).map(|key| key.clone().into());
-    Ok(Some(BlockPage { blocks: blocks.collect(), next }))
+    Ok(Some(BlockPage { blocks: blocks.collect(), next, ..BlockPage::default() }))
 }

@@ -1,4 +1,4 @@
-//! Lists a rule's blocked keys, a page at a time and one primary after another.
+//! Lists a rule's blocked keys or its keys' usage, a page at a time and one primary after another.
 
 use bytes::Buf;
 use redis::Pipeline;
@@ -29,9 +29,14 @@ pub(super) async fn page(
     let node = topology.working_node(slot).await.ok_or(StoreError::Unavailable)?;
     let address = node.side.endpoint.address.to_string();
     // After a failover the scan starts again, since one server's cursor means nothing to another.
-    let scanned = if cursor == address.as_bytes() { scanned } else { 0 };
+    let has_failed_over = scanned > 0 && cursor != address.as_bytes();
+    if has_failed_over && query.usage.is_some() {
+        // A bill must have nobody twice.
+        return Err(StoreError::Unavailable);
+    }
+    let scanned = if has_failed_over { 0 } else { scanned };
     let (mut page, scanned) = scan(&node, settings, &query, scanned).await.map_err(|fault| {
-        tracing::warn!(server = address, cause = %fault, "cannot list blocked keys, which needs SCAN");
+        tracing::warn!(server = address, cause = %fault, "cannot list keys, which needs SCAN");
         StoreError::Unavailable
     })?;
     let slot = if scanned == 0 { topology.next_server(slot) } else { Some(slot) };
@@ -40,7 +45,7 @@ pub(super) async fn page(
     Ok(page)
 }
 
-/// The blocks among the next keys of one server, and its next `SCAN` cursor.
+/// The blocks or the ledgers among the next keys of one server, and its next `SCAN` cursor.
 async fn scan(
     node: &Node,
     settings: &Settings,
@@ -62,5 +67,13 @@ async fn scan(
     let mut replies = node.side.pipeline(settings, &pipeline).await?;
     let now = errors::parse(replies.pop().ok_or_else(errors::unexpected_reply)?)?;
     let now = settings.clock.as_ref().map_or(now, |clock| clock.wall() / 1_000);
-    Ok((BlockPage { blocks: reads.blocks(replies, now), next: None }, cursor))
+    let mut page = BlockPage { now, ..BlockPage::default() };
+    match &query.usage {
+        Some(params) => {
+            page.ledgers =
+                reads.ledgers(replies, params, now).ok_or_else(errors::unexpected_reply)?
+        }
+        None => page.blocks = reads.blocks(replies, now),
+    }
+    Ok((page, cursor))
 }

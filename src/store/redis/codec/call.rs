@@ -173,6 +173,7 @@ impl Call {
                 })
             }),
             text: layout::text_beside_block(charge).unwrap_or_default().into(),
+            name: charge.name(),
             known: charge.known().first().cloned().map(Box::new),
         })
     }

@@ -90,8 +90,9 @@ pub(super) fn needs_companion(operation: &Operation) -> bool {
         | Action::Reset(_)
         | Action::Block(..)
         | Action::Unblock(_)
+        | Action::Notify(_)
         | Action::Grant => true,
-        _ => operation.params.block_for > 0,
+        _ => operation.params.block_for > 0 || operation.params.counts_responses,
     }
 }
 

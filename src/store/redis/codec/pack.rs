@@ -3,7 +3,7 @@
 use bytes::BufMut;
 
 use crate::{
-    algorithm::{Action, Issued, Kind, Known, Operation, Params, Snapshot},
+    algorithm::{Action, AppliedQuota, Issued, Kind, Known, Operation, Params, Snapshot},
     clock::SECOND,
     store::charge::Receipt,
 };
@@ -37,11 +37,14 @@ pub(super) fn put_params(batch: &mut Vec<u8>, params: &Params, now: impl FnOnce(
     put_name(batch, module);
     put_name(batch, kind);
     put_doubles(batch, &[params.burst, params.interval, params.period, params.warm_up]);
+    let AppliedQuota { burst, overage, calendar } = AppliedQuota::of(params);
+    put_doubles(batch, &[burst, overage, calendar, params.keep_for()]);
     let flags = [
         params.counts_responses,
         params.several_periods,
         params.calendar.is_anchored(),
         params.keeps_ledger,
+        params.is_billed(),
     ];
     batch.put_slice(&[
         flags.into_iter().rev().fold(0, |all, flag| all << 1 | u8::from(flag)),
@@ -61,6 +64,8 @@ pub(super) struct Rare {
     pub others: Option<[i16; 5]>,
     /// The key's text, if that is to be kept beside a block.
     pub text: Vec<u8>,
+    /// The key's name, if its ledger may lack that.
+    pub name: Box<[u64]>,
     pub known: Option<Box<Known>>,
 }
 
@@ -84,6 +89,7 @@ pub(super) fn put_operation(batch: &mut Vec<u8>, operation: &Operation, rare: Op
             "merge",
             &rare.and_then(|rare| rare.known.as_deref()).map(known_numbers).unwrap_or_default(),
         ),
+        Action::Notify(claim) => ("notify", &[claim.width, claim.end, claim.share]),
         Action::Lease(life) => ("lease", &[life]),
         Action::Renew(ticket) => ("renew", &[ticket.position]),
         Action::Hold(ticket) => ("hold", &[ticket.position]),
@@ -92,7 +98,7 @@ pub(super) fn put_operation(batch: &mut Vec<u8>, operation: &Operation, rare: Op
     batch.put_u8(operation.keeps_longer_period().into());
     put_doubles(batch, &[operation.cost, operation.need, operation.max_wait]);
     batch.put_u8(rare.is_some().into());
-    let Some(Rare { companion, receipt, others, text, known }) = rare else { return };
+    let Some(Rare { companion, receipt, others, text, name, known }) = rare else { return };
 
     let (offset, receipt) = receipt.unwrap_or_default();
     [*companion, offset].into_iter().for_each(|offset| batch.put_i16_le(offset));
@@ -102,6 +108,8 @@ pub(super) fn put_operation(batch: &mut Vec<u8>, operation: &Operation, rare: Op
     others.iter().flatten().for_each(|&offset| batch.put_i16_le(offset));
     batch.put_u16_le(text.len() as u16);
     batch.put_slice(text);
+    batch.put_u16_le(8 * name.len() as u16);
+    put_doubles(batch, name);
     let mut ledger = Vec::new();
     let known_ledger = known.as_ref().and_then(|known| known.snapshot.ledger.as_ref());
     known_ledger.inspect(|it| it.write(|number| ledger.put_f64_le(number as f64)));

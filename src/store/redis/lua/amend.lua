@@ -26,7 +26,9 @@ local function amend(operation, extras, blocked)
   elseif action == 'force' then
     return blocked, 1, algorithm.spend(extras:spend_grant(cost), 0)
   elseif action == 'backdate' then
-    algorithm.backdate(params, extras:spend_grant(cost), arguments[1])
+    -- A request belongs to the fixed window that admitted it, however late it is settled.
+    local since_admitted = params.kind == 'fixed' and arguments[2] > 0 and (now - arguments[2]) * 1000 or 0
+    algorithm.backdate(params, extras:spend_grant(cost), max(arguments[1], since_admitted))
   elseif action == 'uncharge' then
     algorithm.uncharge(params, extras:give_back(cost, arguments[1]), arguments[1])
   elseif action == 'lease' then

@@ -44,8 +44,6 @@ local function apply(operation, index, action, times, may_hold_back)
     return FOREIGN, true
   end
   local Ledger, ledger, own, extras, changed, has_expired, is_converted, raised
-
-
   if trailer and #trailer ~= GRANT_SIZE then
     Ledger = require('ledger')
     ledger, trailer = Ledger.read(trailer)
@@ -58,7 +56,6 @@ local function apply(operation, index, action, times, may_hold_back)
       has_other_period = select(5, algorithm.load(false))
     end
     ledger = ledger[1] and ledger
-
   end
   if trailer or companion or not decides or params.counts_responses or known and known[1] then
     extras = require('extras').load(companion, trailer)
@@ -66,7 +63,8 @@ local function apply(operation, index, action, times, may_hold_back)
       return FOREIGN, true
     end
   end
-  if not ledger and (params.keeps_ledger or has_other_period or known and known[1] and known[1].ledger) then
+  if not ledger and (params.keeps_ledger or has_other_period or known and known[1] and known[1].ledger or
+    params.is_billed and (action == 'reset' or action == 'grant')) then
     Ledger = require('ledger')
     ledger = expires == 0 and not extras and Ledger.new() or
       require('merge').to_ledger(algorithm, params, stamp, extras, action == 'merge' or has_expired)
@@ -100,7 +98,7 @@ local function apply(operation, index, action, times, may_hold_back)
   local changed_before, is_new_period = changed, false
   changed = false
 
-  if ledger and action ~= 'merge' then
+  if ledger and action ~= 'merge' and action ~= 'notify' then
     own, changed, is_new_period = Ledger.enter(ledger, params)
     extras, changed = Ledger.show(ledger, own, params, extras, changed)
   end
@@ -137,8 +135,16 @@ local function apply(operation, index, action, times, may_hold_back)
       ledger.last_width = own.width
       Ledger.add(ledger, own, params, now, 0, 'charged', passes * cost)
     end
+    -- A window records the quota of a request that it refuses too, so that an operator sees why.
+    if own and (algorithm.show and action ~= 'peek' or action == 'take' and passes > 0) then
+      changed = Ledger.apply(own, params) or changed
+    end
   elseif action == 'merge' then
     passes = 1
+  elseif action == 'notify' then
+    local amount = operation.cost + (extras.pending and extras.pending.count or 0)
+    changed = ledger and Ledger.claim(ledger, amount, unpack(rare.arguments))
+    passes = changed and 1 or 0
   else
     changed, blocked, passes, position = true, require('amend')(operation, extras, blocked, ledger, own)
   end
@@ -152,7 +158,10 @@ local function apply(operation, index, action, times, may_hold_back)
     ledger = nil
   end
   changed = changed or changed_before
-if ledger then
+  if ledger then
+    if rare and ledger.name == '' and rare.name ~= '' and ledger[1] then
+      ledger.name, changed = rare.name, true
+    end
     packed_ledger, keep_until = Ledger.write(ledger)
   end
   if changed then

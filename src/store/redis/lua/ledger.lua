@@ -2,15 +2,17 @@
 --
 -- A ledger is the list of its periods, and a period the list of its tallies. Times are microseconds since the epoch.
 
-local HEAD, PERIOD, TALLY = '<dddd', '<dddddd', '<ddddd'
-local HEAD_SIZE, PERIOD_SIZE, TALLY_SIZE = 32, 48, 40
+local HEAD, PERIOD, TALLY = '<dddd', '<dddddc24dd', '<ddddd'
+local HEAD_SIZE, PERIOD_SIZE, TALLY_SIZE = 32, 80, 40
 local MAX_COUNT, MAX_TALLIES, MAX_PERIODS = 2 ^ 53, 32, 64
+-- The count of periods is stored below that of the name's words. A name and a quota stay packed.
+local NAME_UNIT, UNKNOWN_QUOTA = 128, string.rep('\0', 24)
 local min, max = math.min, math.max
 
 local Ledger = {}
 
 function Ledger.new()
-  return { nil, lineage = serial(), reset = 0, last_width = 0 }
+  return { nil, lineage = serial(), reset = 0, last_width = 0, name = '' }
 end
 
 
@@ -22,17 +24,27 @@ function Ledger.read(bytes)
     return nil
   end
   local lineage, reset, last_width, periods, at = unpack_from(HEAD, bytes)
-  local ledger, kept = { nil, lineage = lineage, reset = reset, last_width = last_width }, 0
+  local ledger, kept = { nil, lineage = lineage, reset = reset, last_width = last_width, name = '' }, 0
+  if periods >= NAME_UNIT then
+    local name_end = at + (periods - periods % NAME_UNIT) / NAME_UNIT * 8
+    if not (name_end <= size + 1) then
+      return nil
+    end
+    ledger.name, periods, at = string.sub(bytes, at, name_end - 1), periods % NAME_UNIT, name_end
+  end
   for _ = 1, periods do
     if at + PERIOD_SIZE > size + 1 then
       return nil
     end
-    local width, start, ends, keep_until, charged_at, tallies
-    width, start, ends, keep_until, charged_at, tallies, at = unpack_from(PERIOD, bytes, at)
+    local width, start, ends, keep_until, charged_at, quota, told, tallies
+    width, start, ends, keep_until, charged_at, quota, told, tallies, at = unpack_from(PERIOD, bytes, at)
     if not (tallies >= 0 and at + tallies * TALLY_SIZE <= size + 1) then
       return nil
     end
-    local period = { nil, width = width, start = start, ends = ends, keep_until = keep_until, charged_at = charged_at }
+    local period = {
+      nil, width = width, start = start, ends = ends, keep_until = keep_until, charged_at = charged_at, quota = quota,
+      told = told,
+    }
     for place = 1, tallies do
       local first, last, charged, refunded, granted
       first, last, charged, refunded, granted, at = unpack_from(TALLY, bytes, at)
@@ -56,7 +68,8 @@ function Ledger.write(ledger)
     table.sort(ledger, function(one, other) return one.keep_until > other.keep_until end)
     periods = MAX_PERIODS
   end
-  local bytes = pack(HEAD, ledger.lineage, ledger.reset, ledger.last_width, periods)
+  local bytes = pack(HEAD, ledger.lineage, ledger.reset, ledger.last_width, periods + #ledger.name / 8 * NAME_UNIT) ..
+    ledger.name
   for index = 1, periods do
     local period = ledger[index]
     while #period > MAX_TALLIES do
@@ -64,8 +77,8 @@ function Ledger.write(ledger)
       period[place] = require('merge').combine(period[place], table.remove(period, place + 1))
     end
     keep_until = period.keep_until > keep_until and period.keep_until or keep_until
-    bytes = bytes ..
-      pack(PERIOD, period.width, period.start, period.ends, period.keep_until, period.charged_at, #period)
+    bytes = bytes .. pack(PERIOD, period.width, period.start, period.ends, period.keep_until, period.charged_at,
+      period.quota, period.told, #period)
     for place = 1, #period do
       local tally = period[place]
       bytes = bytes .. pack(TALLY, tally.first, tally.last, tally.charged, tally.refunded, tally.granted)
@@ -93,7 +106,33 @@ end
 
 function Ledger.new_period(params, width, start, ends)
   local keep_until = params.kind == 'fixed' and ends or ends + width
-  return { nil, width = width, start = start, ends = ends, keep_until = keep_until, charged_at = 0 }
+  return {
+    nil, width = width, start = start, ends = ends, keep_until = keep_until, charged_at = 0, quota = UNKNOWN_QUOTA,
+    told = 0,
+  }
+end
+
+-- Records the quota of a request, and returns whether that changed anything.
+function Ledger.apply(period, params)
+  local keep_until = period.ends + params.keep_for
+  if period.quota ~= params.quota or keep_until > period.keep_until then
+    period.quota, period.keep_until = params.quota, max(period.keep_until, keep_until)
+    return true
+  end
+end
+
+-- Marks a threshold as told if `amount` has been used. True only for the first who does that.
+function Ledger.claim(ledger, amount, width, ends, share)
+  for _, period in ipairs(ledger) do
+    local used = 0
+    for _, tally in ipairs(period) do
+      used = used + tally.charged - tally.refunded
+    end
+    if period.width == width and period.ends == ends and period.told < share and max(used, 0) >= amount then
+      period.told = share
+      return true
+    end
+  end
 end
 
 -- The period's tally of `lineage`, which is added if it is missing.
@@ -154,6 +193,7 @@ local function first_period(ledger, params, width)
     end
   end
   new.charged_at = source.charged_at or 0
+  Ledger.apply(new, params)
   for place, tally in ipairs(source) do
     new[place] = {
       first = tally.first, last = tally.last, charged = tally.charged, refunded = tally.refunded,
@@ -233,6 +273,7 @@ function Ledger.add(ledger, own, params, time, lineage, counter, amount)
     end
     if not own then
       own = Ledger.new_period(params, width, Ledger.window_at(params, time))
+      Ledger.apply(own, params)
       ledger[#ledger + 1] = own.keep_until > now and own or nil
     end
   end

@@ -102,7 +102,7 @@ function Merge.gather(operation, index)
   rare.offsets = rare.offsets or { unpack_from('<' .. string.rep('h', #rare.others / 2), rare.others) }
   for kind = 1, #rare.offsets - 1 do
     local offset = rare.offsets[kind]
-local is_log = MODULES[kind] == 'log'
+    local is_log = MODULES[kind] == 'log'
     if offset ~= 0 and (values[index + offset] or is_log and call('EXISTS', keys[index + offset]) == 1) then
       all[#all + 1] = export(require(MODULES[kind]), index + offset, operation.params)
     end
@@ -166,6 +166,7 @@ local function add_periods_of(ledger, other)
     if not ours then
       ours = {
         width = theirs.width, start = theirs.start, ends = theirs.ends, keep_until = theirs.keep_until, charged_at = 0,
+        quota = theirs.quota, told = 0,
       }
       ledger[#ledger + 1] = ours
       include_shorter(ledger, ours)
@@ -180,12 +181,20 @@ local function join(ledger, other)
   local gained = other.reset > ledger.reset and other.reset or -1
   ledger.reset = max(ledger.reset, other.reset)
   for index, ours in ipairs(add_periods_of(ledger, other)) do
-    gained = max(gained, join_period(ours, other[index]))
+    local theirs = other[index]
+    if theirs.charged_at > ours.charged_at and unpack_from('<d', theirs.quota, 17) > 0 then
+      ours.quota = theirs.quota
+    end
+    gained = max(gained, theirs.told > ours.told and 0 or -1, join_period(ours, theirs))
+    ours.told = max(ours.told, theirs.told)
+  end
+  if ledger.name == '' then
+    ledger.name = other.name
   end
   for index = 1, gained >= 0 and #ledger or 0 do
     include_shorter(ledger, ledger[index])
   end
-if gained >= ledger.lineage then
+  if gained >= ledger.lineage then
     require('ledger').start_lineage(ledger)
   end
   if gained >= 0 and not (ledger.last_width > 0 and ledger.last_width <= other.last_width) then
