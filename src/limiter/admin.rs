@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use super::{
-    check::{Check, Paid, Status},
+    check::{Check, Status},
     limit::Limit,
 };
 use crate::{
@@ -41,7 +41,7 @@ pub(crate) async fn peek(mut check: Check<'_>) -> Peeked {
         answered = result.map(drop);
         let mut result = result.unwrap_or_else(|_| check.peek_cached(check.need, now));
         result.allowed |= !result.blocked && check.books_turns() && result.wait <= max_wait;
-        check.decide(&result, Paid::Nothing);
+        check.observe(&result);
     }
     (check.decision(), answered)
 }

@@ -369,7 +369,7 @@ impl<'a> Check<'a> {
         match (self.params().limit(), self.remaining()) {
             _ if self.kind() == Kind::Breaker => 0,
             (burst, remaining) if remaining <= burst => burst,
-            (_, remaining) if self.paid != Paid::Nothing => remaining.saturating_add(self.cost),
+            (_, remaining) if self.status == Status::Passed => remaining.saturating_add(self.cost),
             (_, remaining) => remaining,
         }
     }

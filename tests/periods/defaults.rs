@@ -1,11 +1,9 @@
 //! Logins, billing days and grants, as people set them up.
 
-use std::sync::Arc;
-
 use http::{Method, Request};
 use tower_quota::{
     Backend, BackendError, BackendStore, Change, Effect, Limiter, LintKind, ManualClock,
-    MemoryStore, Quota, RateLimitLayer, Reason, Records, Rule, Rules, Store, StoreError, extract,
+    MemoryStore, Quota, RateLimitLayer, Reason, Records, Rule, Rules, StoreError,
 };
 
 use crate::{
@@ -14,34 +12,8 @@ use crate::{
     support::{
         http::{CLIENT, header, request, send, status, text},
         logs::Logs,
-        stores::Rig,
     },
 };
-
-type Place = (ManualClock, Option<Arc<dyn Store>>);
-
-/// Makes each `async fn(Place)` a test in memory, and one on each store.
-macro_rules! everywhere {
-    ($($test:ident),+ $(,)?) => {
-        mod in_memory {
-            $(
-                #[tokio::test]
-                async fn $test() {
-                    super::$test((tower_quota::ManualClock::new(), None)).await;
-                }
-            )+
-        }
-
-        async fn in_turn(rig: Rig) {
-            $(
-                rig.clock.set(time("2030-01-01T00:00:00Z"));
-                $test((rig.clock.clone(), Some(rig.store()))).await;
-            )+
-        }
-
-        crate::on_every_store!(in_turn);
-    };
-}
 
 everywhere!(
     a_block_runs_from_the_charge_that_used_up_the_quota,
@@ -49,16 +21,6 @@ everywhere!(
     a_grant_passes_under_a_limit_of_zero,
     a_grant_before_any_use_is_within_the_limit_and_ends_with_the_month,
 );
-
-fn node((clock, store): &Place, fields: &str) -> (RateLimitLayer, Limiter) {
-    let name = fastrand::u64(..).to_string();
-    let text = crate::site::named(&name, &format!("key = 'header:x-api-key'; {fields}"));
-    let builder = RateLimitLayer::builder().rules(rules(&text)).clock(clock.clone());
-    let builder = store.iter().fold(builder, |builder, store| builder.store(store.clone()));
-    let layer = builder.extractor("since", extract::header("x-since")).build().unwrap();
-    let limiter = layer.handle().limiter(&name).unwrap();
-    (layer, limiter)
-}
 
 fn in_memory(fields: &str) -> RateLimitLayer {
     node(&(ManualClock::new(), None), fields).0

@@ -12,4 +12,6 @@ mod plans;
 mod site;
 #[path = "../support/mod.rs"]
 mod support;
+mod thresholds;
 mod upgrade;
+mod usage;

@@ -226,7 +226,8 @@ async fn monitoring_and_the_manual_name_the_metrics_that_are_emitted() {
     site.wait(10);
     drop(held);
     assert_eq!(scrape.sum(&["slots_lost_total"]), 1.0);
-    _ = Limiter::new(Quota::per_month(5)).with_anchor("soon").check("ann").await;
+    let billed = Limiter::builder("billed").limit(Quota::per_month(5)).notify_at([0.2]);
+    _ = billed.build().unwrap().with_anchor("soon").check("ann").await;
     let late = Limiter::builder("late").limit(Quota::per_hour(5)).store(site.store().unwrap());
     late.build().unwrap().charge("ann", 1);
     eventually("settlements that wait, and one that is given up", async || {

@@ -27,7 +27,7 @@ function Ledger.read(bytes)
   local ledger, kept = { nil, lineage = lineage, reset = reset, last_width = last_width, name = '' }, 0
   if periods >= NAME_UNIT then
     local name_end = at + (periods - periods % NAME_UNIT) / NAME_UNIT * 8
-    if not (name_end <= size + 1) then
+    if periods % 1 ~= 0 or name_end > size + 1 then
       return nil
     end
     ledger.name, periods, at = string.sub(bytes, at, name_end - 1), periods % NAME_UNIT, name_end
