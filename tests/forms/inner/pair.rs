@@ -187,9 +187,9 @@ impl Pair {
     }
 }
 
-/// Each period's start and end, and what was charged, refunded and granted in it. Lineages are left out, since they
-/// are named by the real time.
-fn tallies(snapshot: &Snapshot) -> Vec<[u64; 5]> {
+/// Each period's times, quota and threshold, and what was charged, refunded and granted in it.
+/// Lineages are left out, since they are named by the real time.
+fn tallies(snapshot: &Snapshot) -> Vec<[u64; 10]> {
     let periods = snapshot
         .ledger
         .iter()
@@ -201,7 +201,19 @@ fn tallies(snapshot: &Snapshot) -> Vec<[u64; 5]> {
                 .tallies
                 .iter()
                 .fold([0; 3], |[a, b, c], it| [a + it.charged, b + it.refunded, c + it.granted]);
-            [period.start, period.end, sums[0], sums[1], sums[2]]
+            let crate::algorithm::AppliedQuota { burst, overage, calendar } = period.quota;
+            [
+                period.start,
+                period.end,
+                period.keep_until,
+                burst,
+                overage,
+                calendar,
+                period.told,
+                sums[0],
+                sums[1],
+                sums[2],
+            ]
         })
         .collect();
     all.sort_unstable();

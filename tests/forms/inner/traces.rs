@@ -91,11 +91,26 @@ fn amendment(random: &mut Rng, take: Operation) -> Operation {
 /// Returns how many requests passed, and how many were refused.
 fn trace(pair: &mut Pair, kind: Kind, seed: u64) -> [usize; 2] {
     let random = &mut Rng::with_seed(seed);
-    let tiers = rule(random, kind);
+    let mut tiers = rule(random, kind);
+    let is_metered = kind == Kind::Fixed && seed.is_multiple_of(2);
+    for (tier, overage) in tiers.iter_mut().zip([0, 2, u64::MAX]).filter(|_| is_metered) {
+        let history = (seed / 2 % 3) as u8;
+        *tier = Params { is_metered, keeps_ledger: true, history, ..*tier }.with_overage(overage);
+    }
     pair.clear();
     pair.history = format!("seed {seed}, {tiers:?}");
     let (mut params, mut passed, mut refused) = (tiers[0], Vec::<(Operation, Both)>::new(), 0);
     for _ in 0..STEPS {
+        // Each claim is made again at later steps, when it has been told or its usage is gone.
+        let ledger =
+            passed.last().and_then(|(_, both)| both.rust.1.ledger.clone()).filter(|_| is_metered);
+        for (claim, amount) in ledger.iter().flat_map(|ledger| ledger.due(&[200_000, 600_000], 0)) {
+            pair.agreed(Operation::new(
+                Params { keeps_ledger: false, ..params },
+                Action::Notify(claim),
+                amount,
+            ));
+        }
         let take = take(random, params);
         match random.u8(..20) {
             0..=3 => pair.now += duration(random, &params) + 1_000 * random.u64(..2),
