@@ -5,15 +5,15 @@
 //! curl -i 127.0.0.1:3000/api/reports          # anonymous
 //! curl -i 127.0.0.1:3000/api/export -H 'x-api-key: free-key'    # or pro-key, or staff-key
 //! curl 127.0.0.1:3000/rate_limit -H 'x-api-key: free-key'
-//!
+//! curl 127.0.0.1:3001/accounts/7/usage                  # this month so far
+//! curl 127.0.0.1:3001/usage/last                        # every account's last month, for the invoices
 //! curl -X PUT 127.0.0.1:3001/accounts/7/contract/5000   # 5,000 a month from now on
 //! curl -X POST 127.0.0.1:3001/accounts/7/grant/500      # 500 more in this month
 //! curl 127.0.0.1:3001/blocked
 //! curl -X DELETE 127.0.0.1:3001/blocked/exports/7
 //! ```
 //!
-//! The support routes ask for no login, so they have a port of their own. It uses the features `config`
-//! and `sqlite`, or that of another store.
+//! The support routes ask for no login, so they have their own port. It uses the features `config` and `sqlite`.
 
 use std::{
     collections::HashMap,
@@ -32,14 +32,13 @@ use axum::{
     routing::{delete, get, post, put},
 };
 use clap::Parser;
+use futures_util::TryStreamExt;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tower_quota::{
-    BlockedClient, Decision, Handle, Key, Quota, RateLimitLayer, RateLimitLayerBuilder, Refusal,
-    Rules, StoreError, extract, open_store,
+    BlockedClient, Decision, Handle, Key, Limiter, Overage, PeriodUsage, Quota, RateLimitLayer,
+    RateLimitLayerBuilder, Refusal, Rules, StoreError, Threshold, extract, open_store,
 };
-
-// Accounts
 
 #[derive(Clone)]
 struct Account {
@@ -72,8 +71,6 @@ async fn authenticate(State(accounts): State<Accounts>, mut request: Request) ->
     request
 }
 
-// Limits
-
 fn limits(builder: RateLimitLayerBuilder) -> Result<RateLimitLayer, tower_quota::Error> {
     let rules: Rules = include_str!("saas.toml").parse()?;
     // A contract is read with each request, so a change to the table needs no reload.
@@ -97,14 +94,23 @@ fn error(status: StatusCode, code: &str, message: &str) -> Response {
 
 /// The layer adds `Retry-After` and the `X-RateLimit` fields to this.
 fn refused(refusal: &Refusal) -> Response {
-    let code = match refusal.rules().any(|rule| rule == "monthly") {
-        true => "monthly_quota_used",
-        false => "rate_limited",
-    };
+    let is_monthly = refusal.rules().any(|rule| rule == "monthly");
+    let code = if is_monthly { "monthly_quota_used" } else { "rate_limited" };
     error(refusal.status(), code, refusal.message())
 }
 
-// The API
+/// One server of the fleet hears of each account's 80%. A real one would queue an email here.
+fn notice(Threshold { key, period, .. }: &Threshold) {
+    tracing::warn!("account {key} has used {} of its {} this month", period.used, period.limit);
+}
+
+fn monthly(limits: &Handle) -> Limiter {
+    limits.limiter("monthly").expect("saas.toml has this rule")
+}
+
+fn seconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
 
 async fn export(account: Option<Extension<Account>>) -> Response {
     match account {
@@ -114,30 +120,23 @@ async fn export(account: Option<Extension<Account>>) -> Response {
 }
 
 /// Every quota of the caller, as GitHub reports them. It is outside `/api`, so it costs none of a day or month.
-async fn rate_limit(State(limits): State<Handle>, request: Request) -> Json<Value> {
+async fn rate_limit(State(limits): State<Handle>, request: Request) -> Answer {
     let resource = |quota: &Decision| {
-        let reset =
-            (SystemTime::now() + quota.full_in()).duration_since(UNIX_EPOCH).unwrap_or_default();
-        json!({
-            "limit": quota.limit(),
-            "used": quota.limit().saturating_sub(quota.remaining()),
-            "remaining": quota.remaining(),
-            "reset": reset.as_secs(),
-        })
+        let (limit, remaining) = (quota.limit(), quota.remaining());
+        let (used, reset) = (limit.saturating_sub(remaining), SystemTime::now() + quota.full_in());
+        json!({ "limit": limit, "used": used, "remaining": remaining, "reset": seconds(reset) })
     };
     let verdict = limits.peek_request(&request).await;
-    let resources: Value =
-        verdict.decisions().iter().map(|quota| (quota.rule(), resource(quota))).collect();
-    Json(json!({ "resources": resources }))
+    let mut all: Value = verdict.decisions().iter().map(|it| (it.rule(), resource(it))).collect();
+    // After a grant or with overage, what is left does not tell what was used.
+    let id = request.extensions().get::<Account>().map(|account| account.id);
+    if let Some((id, month)) = id.zip(all.get_mut("monthly")) {
+        month["used"] = monthly(&limits).usage(id).await.map_err(status_of)?.current.used.into();
+    }
+    Ok(Json(json!({ "resources": all })))
 }
 
-// Support
-
-#[derive(Clone)]
-struct Support {
-    limits: Handle,
-    accounts: Accounts,
-}
+type Answer<T = Json<Value>> = Result<T, StatusCode>;
 
 fn status_of(error: StoreError) -> StatusCode {
     match error {
@@ -146,45 +145,45 @@ fn status_of(error: StoreError) -> StatusCode {
     }
 }
 
-async fn set_contract(
-    State(support): State<Support>,
-    Path((id, per_month)): Path<(u64, u64)>,
-) -> Result<(), StatusCode> {
-    let mut accounts = support.accounts.write().unwrap();
-    let account =
-        accounts.values_mut().find(|account| account.id == id).ok_or(StatusCode::NOT_FOUND)?;
-    account.contract = Some(Quota::per_month(per_month));
+async fn contract(State(all): State<Accounts>, Path((id, limit)): Path<(u64, u64)>) -> Answer<()> {
+    let mut accounts = all.write().unwrap();
+    let account = accounts.values_mut().find(|it| it.id == id).ok_or(StatusCode::NOT_FOUND)?;
+    let overage = if account.plan == "pro" { Overage::UNLIMITED } else { 0.into() };
+    account.contract = Some(Quota::per_month(limit).overage(overage));
     Ok(())
 }
 
-async fn grant(
-    State(support): State<Support>,
-    Path((id, amount)): Path<(u64, u64)>,
-) -> Result<(), StatusCode> {
-    let account =
-        support.accounts.read().unwrap().values().find(|account| account.id == id).cloned();
-    let account = account.ok_or(StatusCode::NOT_FOUND)?;
-    // A grant lasts until the period ends. There is no request here to tell the limiter when that is.
-    let monthly = support.limits.limiter("monthly").expect("saas.toml has this rule");
-    let monthly = monthly.with_plan(account.plan).with_anchor(account.signed_up);
-    monthly.grant(id, amount).await.map_err(status_of)
+/// A grant lasts until the account's month ends, and the limiter remembers when that is.
+async fn grant(State(limits): State<Handle>, Path((id, amount)): Path<(u64, u64)>) -> Answer<()> {
+    let monthly = monthly(&limits).as_last_seen(id).await.map_err(status_of)?;
+    monthly.ok_or(StatusCode::NOT_FOUND)?.grant(id, amount).await.map_err(status_of)
 }
 
-async fn blocked(State(support): State<Support>) -> Result<Json<Value>, StatusCode> {
+fn bill(account: &Key, month: &PeriodUsage) -> Value {
+    json!({
+        "account": account.to_string(), "start": seconds(month.start), "end": seconds(month.end),
+        "used": month.used, "limit": month.limit, "granted": month.granted, "overage": month.overage,
+    })
+}
+
+async fn usage(State(limits): State<Handle>, Path(id): Path<u64>) -> Answer {
+    let usage = monthly(&limits).usage(id).await.map_err(status_of)?;
+    Ok(Json(bill(&usage.client, &usage.current)))
+}
+
+async fn last_month(State(limits): State<Handle>) -> Answer {
+    let all: Vec<_> = limits.usage("monthly").try_collect().await.map_err(status_of)?;
+    Ok(Json(all.iter().filter_map(|usage| Some(bill(&usage.client, usage.last()?))).collect()))
+}
+
+async fn blocked(State(limits): State<Handle>) -> Answer {
     let entry = |BlockedClient { rule, key, remaining, .. }| json!({ "rule": *rule, "client": key.as_ref().map(Key::to_string), "seconds": remaining.as_secs() });
-    let clients = support.limits.blocked(1_000).await.map_err(status_of)?;
-    Ok(Json(clients.into_iter().map(entry).collect()))
+    Ok(Json(limits.blocked(1_000).await.map_err(status_of)?.into_iter().map(entry).collect()))
 }
 
-async fn unblock(
-    State(support): State<Support>,
-    Path((rule, client)): Path<(String, String)>,
-) -> Result<(), StatusCode> {
-    let limiter = support.limits.limiter(&rule).ok_or(StatusCode::NOT_FOUND)?;
-    limiter.unblock(client).await.map_err(status_of)
+async fn unblock(State(limits): State<Handle>, Path([rule, key]): Path<[String; 2]>) -> Answer<()> {
+    limits.limiter(&rule).ok_or(StatusCode::NOT_FOUND)?.unblock(key).await.map_err(status_of)
 }
-
-// The program
 
 pub(crate) struct App {
     pub api: Router,
@@ -192,7 +191,7 @@ pub(crate) struct App {
     pub limits: Handle,
 }
 
-/// `builder` says where the counts are kept.
+/// `builder` says where the counts are kept, and who hears of a threshold.
 pub(crate) fn app(builder: RateLimitLayerBuilder) -> Result<App, tower_quota::Error> {
     let (layer, accounts) = (limits(builder)?, accounts());
     let limits = layer.handle();
@@ -205,11 +204,13 @@ pub(crate) fn app(builder: RateLimitLayerBuilder) -> Result<App, tower_quota::Er
         .layer(layer)
         .layer(map_request_with_state(accounts.clone(), authenticate));
     let support = Router::new()
-        .route("/accounts/{id}/contract/{per_month}", put(set_contract))
+        .route("/accounts/{id}/contract/{per_month}", put(contract).with_state(accounts))
+        .route("/accounts/{id}/usage", get(usage))
+        .route("/usage/last", get(last_month))
         .route("/accounts/{id}/grant/{amount}", post(grant))
         .route("/blocked", get(blocked))
         .route("/blocked/{rule}/{client}", delete(unblock))
-        .with_state(Support { limits: limits.clone(), accounts });
+        .with_state(limits.clone());
     Ok(App { api, support, limits })
 }
 
@@ -230,9 +231,8 @@ struct Flags {
 async fn main() -> Result<(), Box<dyn Error>> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let flags = Flags::parse();
-    let App { api, support, limits } =
-        app(RateLimitLayer::builder().store(open_store(flags.store)?))?;
-
+    let builder = RateLimitLayer::builder().store(open_store(flags.store)?).on_threshold(notice);
+    let App { api, support, limits } = app(builder)?;
     tokio::spawn(axum::serve(TcpListener::bind(flags.support).await?, support).into_future());
     let listener = TcpListener::bind(flags.listen).await?;
     println!("listening on {}", listener.local_addr()?);

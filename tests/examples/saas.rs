@@ -5,6 +5,7 @@ use std::{
     io::{BufRead, BufReader},
     net::SocketAddr,
     process::{Command, Stdio},
+    sync::{Arc, Mutex},
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -21,6 +22,7 @@ use crate::{
         http::{fetch, header, serve},
         process::{self, Process},
         server::stop,
+        stores::Kind,
     },
 };
 
@@ -193,6 +195,7 @@ async fn a_contract_and_a_grant_change_a_month_that_ends_on_the_billing_day(site
     assert_eq!(saas.passes(FREE, EXPORT, 2, 0).await, 1);
     saas.site.wait(14 * DAY - 1);
     assert_eq!(saas.left(FREE, "monthly").await, 3);
+    assert_eq!(saas.resources(FREE).await["monthly"]["used"], 35, "a grant hides no usage");
     saas.site.wait(1);
     assert_eq!(saas.left(FREE, "monthly").await, 25, "the grant ends with its month");
 
@@ -200,6 +203,94 @@ async fn a_contract_and_a_grant_change_a_month_that_ends_on_the_billing_day(site
     assert_eq!(saas.support("POST", "/accounts/7/grant/100").await.status(), 200);
     saas.site.wait(31 * DAY - 1);
     assert_eq!(saas.left(FREE, "monthly").await, 125);
+}
+
+#[tokio::test]
+async fn only_the_paid_plan_goes_on_beyond_its_month() {
+    let site = Site::start(None);
+    let app = example::app(site.layer()).unwrap();
+    let (monthly, api) = (app.limits.limiter("monthly").unwrap(), serve(app.api).await);
+    let support = serve(app.support).await;
+    for (caller, id, limit, status, overage) in
+        [(FREE, 7_u64, 1_000, 429, 0), (PRO, 42, 1_000_000, 200, 10)]
+    {
+        assert_eq!(fetch(api, caller.get(REPORTS)).await.status(), 200);
+        monthly.as_last_seen(id).await.unwrap().unwrap().charge(id, limit - 1);
+        assert_eq!(fetch(api, caller.get(EXPORT)).await.status(), status);
+        let bill =
+            json_of(fetch(support, Request::get(format!("/accounts/{id}/usage"))).await).await;
+        assert_eq!(
+            [&bill["used"], &bill["limit"], &bill["overage"]],
+            [limit + overage, limit, overage]
+        );
+        let shown = json_of(fetch(api, caller.get("/rate_limit")).await).await;
+        assert_eq!(shown["resources"]["monthly"]["used"], limit + overage);
+    }
+}
+
+#[tokio::test]
+async fn two_nodes_on_postgres_export_what_they_served_last_month() {
+    /// Midnight on 1 January 2030, when the site's clock starts.
+    const NEW_YEAR: u64 = 1_893_456_000;
+    let (site, notices) = (Site::start(Some(Kind::Postgres)), Arc::new(Mutex::new(Vec::new())));
+    let mut nodes = Vec::new();
+    for _ in 0..2 {
+        let notices = notices.clone();
+        let builder = site.layer().on_threshold(move |notice| {
+            notices.lock().unwrap().push((notice.key.to_string(), notice.share));
+        });
+        let app = example::app(builder).unwrap();
+        let support = serve(app.support).await;
+        for contract in ["/accounts/7/contract/50", "/accounts/42/contract/40"] {
+            assert_eq!(fetch(support, Request::put(contract)).await.status(), 200);
+        }
+        nodes.push((serve(app.api).await, support, app.limits));
+    }
+    // Each node in turn gets an export and two reports. It returns the cost of those that were served.
+    let call = async |caller: Caller, turns: usize| {
+        let mut served = 0;
+        for (api, ..) in nodes.iter().cycle().take(turns) {
+            site.wait(MINUTE);
+            for (path, cost) in [(EXPORT, 10), (REPORTS, 1), (REPORTS, 1)] {
+                served += cost * u64::from(fetch(*api, caller.get(path)).await.status() == 200);
+            }
+        }
+        for (.., limits) in &nodes {
+            limits.flush().await.unwrap();
+        }
+        served
+    };
+    let export = async |node: usize| {
+        let mut bills = json_of(fetch(nodes[node].1, Request::get("/usage/last")).await).await;
+        bills.as_array_mut().unwrap().sort_by_key(|bill| bill["account"].to_string());
+        bills
+    };
+
+    let (free, pro) = (call(FREE, 3).await, call(PRO, 3).await);
+    assert_eq!(*notices.lock().unwrap(), [("42".into(), 0.8)], "36 is 90% of 40, and 72% of 50");
+    let (free, pro) = (free + call(FREE, 3).await, pro + call(PRO, 3).await);
+    assert_eq!((free, pro), (50, 72), "the free plan stops at its limit");
+    assert_eq!(export(0).await, json!([]));
+
+    // The months of both accounts end, and both go on.
+    site.wait(30 * DAY);
+    assert_eq!((call(FREE, 2).await, call(PRO, 2).await), (24, 24));
+    let served = json!([
+        {
+            "account": "42", "start": NEW_YEAR - DAY, "end": NEW_YEAR + 30 * DAY,
+            "used": pro, "limit": 40, "granted": 0, "overage": pro - 40,
+        },
+        {
+            "account": "7", "start": NEW_YEAR - 17 * DAY, "end": NEW_YEAR + 14 * DAY,
+            "used": free, "limit": 50, "granted": 0, "overage": 0,
+        },
+    ]);
+    for (node, (_, support, _)) in nodes.iter().enumerate() {
+        assert_eq!(export(node).await, served);
+        let running = json_of(fetch(*support, Request::get("/accounts/42/usage")).await).await;
+        assert_eq!([&running["start"], &running["used"]], [NEW_YEAR + 30 * DAY, 24]);
+    }
+    assert_eq!(*notices.lock().unwrap(), [("42".into(), 0.8), ("7".into(), 0.8)]);
 }
 
 async fn support_lists_and_unblocks_a_script_that_exports_in_a_loop(site: Site) {
