@@ -3,6 +3,7 @@
 use tower_quota::{Limiter, ManualClock, RateLimitLayer, Reason, Rules};
 
 use crate::{
+    billing::{self, HISTORY, Mishaps},
     ledger::{Entry, Ledger, client_name},
     network::Network,
     scenario::{Algorithm, MAX_COST, Rule, Scenario},
@@ -38,7 +39,9 @@ impl Auditor {
                 }
                 _ => format!("limit = '{ROOM}/{}'", rule.longest_period()),
             };
-            format!("{}on_store_error = 'deny'\n{limit}\n", rule.identity(0))
+            let history =
+                if rule.is_billed { format!("history = {HISTORY}\n") } else { String::new() };
+            format!("{}on_store_error = 'deny'\n{limit}\n{history}", rule.identity(0))
         };
         Self { rules: scenario.rules.iter().map(text).collect::<String>().parse().unwrap(), clock }
     }
@@ -65,10 +68,22 @@ impl Auditor {
                 }
                 entry.missing += drift(rule, &entry);
                 entry.excess += drift(rule, &entry);
+                let has_cause = server.is_real() || network.has_unanswered_write(&client);
+                if rule.is_billed {
+                    let usage = limiter.usage(&*client).await.unwrap();
+                    let bill = ledger.edit_bill(&rule.name, &client, |bill| bill.clone());
+                    let mishaps = Mishaps {
+                        may_repeat: entry.losses > 0 || has_cause,
+                        may_omit: ledger.times("deaths") > 0,
+                    };
+                    for broken in billing::check(rule, &entry, &bill, &usage, mishaps, ledger) {
+                        ledger
+                            .violation(format!("{broken}: {client} with {entry:?} under {rule:?}"));
+                    }
+                }
                 // What is owed from before a reset counts if it reaches a store that has lost the reset.
                 entry.excess += if entry.losses > 0 { entry.forgiven } else { 0 };
                 let stored = read(&limiter, rule, &client).await;
-                let has_cause = server.is_real() || network.has_unanswered_write(&client);
                 let checks = [("doubt without a cause", entry.doubts > 0 && !has_cause)];
                 for (violation, _) in checks
                     .into_iter()

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Mutex};
 
+use crate::billing::Bill;
+
 /// One client under one rule.
 #[derive(Debug, Clone, Default)]
 pub struct Entry {
@@ -61,6 +63,7 @@ impl Entry {
 #[derive(Debug, Default)]
 pub struct Ledger {
     entries: Mutex<BTreeMap<(String, String), Entry>>,
+    bills: Mutex<BTreeMap<(String, String), Bill>>,
     report: Mutex<Report>,
 }
 
@@ -83,6 +86,15 @@ pub fn client_name(client: usize) -> String {
 impl Ledger {
     pub fn edit<R>(&self, rule: &str, client: &str, edit: impl FnOnce(&mut Entry) -> R) -> R {
         edit(self.entries.lock().unwrap().entry((rule.into(), client.into())).or_default())
+    }
+
+    pub fn edit_bill<R>(&self, rule: &str, client: &str, edit: impl FnOnce(&mut Bill) -> R) -> R {
+        edit(self.bills.lock().unwrap().entry((rule.into(), client.into())).or_default())
+    }
+
+    /// How often it has happened.
+    pub fn times(&self, what: &'static str) -> u64 {
+        self.report.lock().unwrap().counts.get(what).copied().unwrap_or_default()
     }
 
     pub fn edit_all(&self, mut edit: impl FnMut(&str, &mut Entry)) {

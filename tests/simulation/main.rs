@@ -7,6 +7,7 @@
 //! `SEEDS=10000` runs that many seeds, and `FIRST_SEED` says from which. `TRACE=1` prints what happens.
 
 mod audit;
+mod billing;
 mod database;
 mod doubts;
 mod ledger;
@@ -44,6 +45,7 @@ fn the_store_ends_with_what_ran() {
         let count = |what| total.counts[what];
         assert!(2 * count("counts compared exactly") > count("counts compared within a doubt"));
         assert!(count("counts that were exact") > 3 * count("counts that were off"));
+        assert!(count("closed periods") > 0 && count("thresholds that could not repeat") > 0);
         for what in [
             "calls in doubt",
             "empty restarts",
@@ -54,6 +56,8 @@ fn the_store_ends_with_what_ran() {
             "blocks",
             "refusals",
             "dropped requests",
+            "periods compared exactly",
+            "thresholds that had to be told",
         ] {
             assert!(count(what) > 20, "too few {what}");
         }
@@ -65,6 +69,7 @@ fn the_store_ends_with_what_ran() {
 fn seeds_that_found_a_fault_pass() {
     for seed in [153, 185, 236, 450, 560, 765, 775, 1_155, 1_191, 2_906, 3_867] {
         assert_eq!(run(seed, None).violations, [""; 0], "seed {seed}");
+        assert_eq!(run::run_unbilled(seed).violations, [""; 0], "seed {seed}, unbilled");
     }
 }
 
@@ -106,6 +111,7 @@ fn it_fails_without_kept_settlements() {
 #[test]
 fn it_fails_without_write_back() {
     is_caught(Without::WriteBack, "lost");
+    is_caught(Without::WriteBack, "usage lost");
     is_caught(Without::WriteBack, "block lost");
 }
 

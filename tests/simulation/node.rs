@@ -2,11 +2,8 @@
 
 use std::{
     convert::Infallible,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
+    sync::{Arc, OnceLock},
+    time::{Duration, SystemTime},
 };
 
 use axum::body::Body;
@@ -18,6 +15,7 @@ use tower_quota::{
 };
 
 use crate::{
+    billing::Work,
     ledger::{Entry, Ledger, client_name},
     network::{Link, pause},
     scenario::{Algorithm, Request, Rule, Scenario, Way},
@@ -39,6 +37,7 @@ pub struct Node {
     pub number: usize,
     scenario: Arc<Scenario>,
     ledger: Arc<Ledger>,
+    clock: ManualClock,
 }
 
 impl Node {
@@ -51,13 +50,18 @@ impl Node {
         store: Arc<dyn Store>,
         number: usize,
     ) -> Self {
-        let builder = RateLimitLayer::builder().rules(rules).clock(clock);
+        let builder = RateLimitLayer::builder().rules(rules).clock(clock.clone());
+        let listener = ledger.clone();
+        let builder = builder.on_threshold(move |told| {
+            listener
+                .edit_bill(&told.rule, &told.key.to_string(), |bill| bill.told.push(told.clone()));
+        });
         let builder = builder.store(store).on_refusal(|refusal, _| {
             let mut response = Response::new(Body::empty());
             response.extensions_mut().insert(reasons(refusal));
             response
         });
-        Self { layer: builder.build().unwrap(), link, number, scenario, ledger }
+        Self { layer: builder.build().unwrap(), link, number, scenario, ledger, clock }
     }
 
     pub fn handle(&self) -> Handle {
@@ -75,6 +79,11 @@ impl Node {
         let enter = |rule: &Rule, edit: &dyn Fn(&mut Entry)| {
             self.ledger.edit(&rule.name, &client, edit);
         };
+        let arrived = self.clock.now();
+        let bill = |rule: &Rule, started, cost| {
+            let work = Work { arrived, started, cost };
+            self.ledger.edit_bill(&rule.name, &client, |bill| bill.work.push(work));
+        };
         self.ledger.count("requests");
         self.link.network.trace(|| format!("node {} gets {request:?}", self.link.node));
         let refused = match way {
@@ -85,10 +94,14 @@ impl Node {
                             (entry.offered + cost, entry.running + cost)
                     })
                 });
-                let (ran, answer) = self.call(request, fails, leaves_after).await;
+                let (started, answer) = self.call(request, fails, leaves_after).await;
                 for rule in rules.iter().filter(|rule| rule.algorithm != Algorithm::InFlight) {
                     // A client that leaves before its answer must not get a free try.
-                    let counts = ran && (!rule.counts_failures || fails || answer.is_none());
+                    let counts =
+                        started.is_some() && (!rule.counts_failures || fails || answer.is_none());
+                    if let Some(started) = started.filter(|_| counts) {
+                        bill(rule, started, cost);
+                    }
                     enter(rule, &|entry| {
                         entry.running -= cost;
                         entry.end(self.number, cost, if counts { cost } else { 0 });
@@ -117,6 +130,7 @@ impl Node {
                 let kept = if checked.is_ok() { actual } else { 0 };
                 let refused = checked.as_ref().err().map(reasons).unwrap_or_default();
                 if let Ok(permit) = checked {
+                    bill(rule, self.clock.now(), actual);
                     pause(takes).await;
                     permit.settle(actual);
                 }
@@ -129,6 +143,7 @@ impl Node {
             }
             Way::LateCharge { rule } => {
                 self.limiter(&rules[rule]).charge(&*client, cost);
+                bill(&rules[rule], arrived, cost);
                 enter(&rules[rule], &|entry| {
                     entry.offered += cost;
                     entry.end(self.number, cost, cost);
@@ -148,17 +163,17 @@ impl Node {
         refused
     }
 
-    /// Returns whether the handler was called, and the answer unless the client left.
+    /// Returns when the handler was called, if it was, and the answer unless the client left.
     async fn call(
         &self,
         request: Request,
         fails: bool,
         leaves_after: Option<u64>,
-    ) -> (bool, Option<Refused>) {
-        let ran = Arc::new(AtomicBool::new(false));
-        let handler_ran = ran.clone();
+    ) -> (Option<SystemTime>, Option<Refused>) {
+        let started = Arc::new(OnceLock::new());
+        let (handler_started, clock) = (started.clone(), self.clock.clone());
         let handler = service_fn(move |_: http::Request<Body>| {
-            handler_ran.store(true, Relaxed);
+            handler_started.get_or_init(|| clock.now());
             async move {
                 pause(request.takes).await;
                 let mut response = Response::new(Body::empty());
@@ -176,6 +191,6 @@ impl Node {
         let response = timeout(patience, response).await.ok().map(Result::unwrap);
         assert!(response.is_some() || leaves_after.is_some(), "a request hangs");
         let answer = response.map(|mut it| it.extensions_mut().remove().unwrap_or_default());
-        (ran.load(Relaxed), answer)
+        (started.get().copied(), answer)
     }
 }

@@ -35,9 +35,21 @@ pub fn run(seed: u64, without: Option<Without>) -> Report {
 
 /// On Redis a run takes real time, and does not repeat exactly.
 pub fn run_on(seed: u64, without: Option<Without>, on_redis: bool) -> Report {
+    // Billing has a generator of its own, so that a seed has the same faults with and without it.
+    play(seed, without, on_redis, Some(Rng::with_seed(!seed)))
+}
+
+pub fn run_unbilled(seed: u64) -> Report {
+    play(seed, None, false, None)
+}
+
+fn play(seed: u64, without: Option<Without>, on_redis: bool, billing: Option<Rng>) -> Report {
     // The limiters draw from this thread's generator.
     fastrand::seed(seed);
-    let (scenario, rounds) = Scenario::draw(&mut Rng::new());
+    let (mut scenario, rounds) = Scenario::draw(&mut Rng::new());
+    if let Some(mut random) = billing {
+        scenario.draw_billing(&mut random);
+    }
     let mut events = rounds.iter().flat_map(|round| &round.events);
     let loses_data = events.any(|(_, it)| {
         matches!(it, Event::EmptyRestart | Event::GoBack { .. } | Event::Evict { .. })

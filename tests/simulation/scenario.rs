@@ -4,6 +4,8 @@ use std::{fmt::Write, ops::Range};
 
 use fastrand::Rng;
 
+use crate::billing::{HISTORY, SHARES};
+
 /// How long a request waits for the database.
 pub const DEADLINE: u64 = 100;
 /// How long requests arrive in each round.
@@ -36,6 +38,8 @@ pub struct Rule {
     /// Whether only a 401 stays charged.
     pub counts_failures: bool,
     pub blocks: bool,
+    /// Whether it has `history` and `notify_at`.
+    pub is_billed: bool,
     pub policy: &'static str,
 }
 
@@ -62,6 +66,7 @@ impl Rule {
             has_longer_plan: has_plan && has_periods && random.bool(),
             counts_failures: is_quota && random.u8(..3) == 0,
             blocks: is_quota && random.u8(..3) == 0,
+            is_billed: false,
             policy: pick(random, &["local", "local", "split", "split", "allow", "deny"]),
         }
     }
@@ -108,6 +113,9 @@ impl Rule {
         }
         if self.counts_failures {
             line("count = [401]");
+        }
+        if self.is_billed {
+            line(&format!("history = {HISTORY}\nnotify_at = {SHARES:?}"));
         }
         if self.blocks {
             line("block_for = '1h'");
@@ -226,6 +234,14 @@ impl Scenario {
         };
         let rounds: Vec<_> = (0..ROUNDS).map(|_| scenario.draw_round(random)).collect();
         (scenario, rounds)
+    }
+
+    /// Bills two in three of the rules that are fixed windows in every edition.
+    pub fn draw_billing(&mut self, random: &mut Rng) {
+        for rule in &mut self.rules {
+            let is_fixed = [rule.algorithm, rule.other_algorithm] == [Algorithm::FixedWindow; 2];
+            rule.is_billed = is_fixed && random.u8(..3) > 0;
+        }
     }
 
     pub fn rules_text(&self, edition: usize) -> String {
