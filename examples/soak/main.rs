@@ -15,6 +15,7 @@ mod support;
 mod traffic;
 
 use std::{
+    path::{Path, PathBuf},
     process::{Command, ExitCode},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -38,6 +39,9 @@ struct Flags {
     /// How long to run, rounded down to whole rounds of 30 s.
     #[arg(default_value_t = 600, value_parser = clap::value_parser!(u64).range(ROUND..))]
     seconds: u64,
+    /// The `tower-quota` program, whose `usage` command reads the fixed windows.
+    #[arg(long)]
+    cli: PathBuf,
 }
 
 /// What was done to the fleet, and what that cost it.
@@ -98,14 +102,16 @@ fn promise(policy: &str, history: &History, seconds: f64) -> (f64, f64) {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let rounds = Flags::parse().seconds / ROUND;
-    let alone = run(Deployment::one_server(), rounds * ROUND).await;
-    let sentinel = run(Deployment::Sentinel(Sentinels::start()), rounds.div_ceil(5) * ROUND).await;
+    let Flags { seconds, cli } = Flags::parse();
+    let rounds = seconds / ROUND;
+    let alone = run(Deployment::one_server(), rounds * ROUND, &cli).await;
+    let sentinel =
+        run(Deployment::Sentinel(Sentinels::start()), rounds.div_ceil(5) * ROUND, &cli).await;
     if alone && sentinel { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// Returns whether every promise was kept.
-async fn run(mut redis: Deployment, seconds: u64) -> bool {
+async fn run(mut redis: Deployment, seconds: u64, cli: &Path) -> bool {
     let nodes = [(); NODES].map(|()| Server::start(&rules(0), Some(&redis.url())));
     // The nodes count one another by their heartbeats.
     sleep(Duration::from_secs(2)).await;
@@ -144,7 +150,7 @@ async fn run(mut redis: Deployment, seconds: u64) -> bool {
     // The nodes send what they still owe.
     sleep(Duration::from_secs_f64(RETURN)).await;
     for (rule, _) in LEDGERS {
-        let (ran, missing, excess) = tally.ledger.compare(rule, &rules(0), &redis.url()).await;
+        let (ran, missing, excess) = tally.ledger.compare(rule, &rules(0), &redis.url(), cli).await;
         let mut in_doubt = 0.0;
         for node in &nodes {
             in_doubt += node.metric(&["settlements_dropped_total", rule, "reply_lost"]).await;
