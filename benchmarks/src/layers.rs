@@ -117,3 +117,9 @@ pub fn axum_governor() -> impl Limited {
         GovernorConfigBuilder::default().with_extractor(PeerIp::default()).expect_connect_info();
     GovernorLayer::new(config.quota_default(quota).finish().unwrap()).layer(Bare)
 }
+
+/// A plain monthly rule, and one with every field for billing.
+pub const MONTHLY: [&str; 2] = [
+    "name = 'plain'\nlimit = '1000000/month'",
+    "name = 'billed'\nlimit = '1000000/month'\noverage = 'unlimited'\nhistory = 3\nnotify_at = [0.8, 1.0]",
+];

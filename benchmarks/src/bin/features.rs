@@ -19,7 +19,7 @@ use tower_quota::{
     RateLimitLayerBuilder, Rule, Rules, extract,
 };
 use tower_quota_benchmarks::{
-    layers::{BY_ADDRESS, Bare, GENEROUS, THREE, builder, from_text, ours, rule},
+    layers::{BY_ADDRESS, Bare, GENEROUS, MONTHLY, THREE, builder, from_text, ours, rule},
     race::{Runner, added, at_once, call, each, expecting},
     row, saas,
     table::{Rounds, heading},
@@ -31,9 +31,10 @@ use tower_quota_benchmarks::{
 const KEYS: u32 = 10_000;
 
 fn main() {
-    let sections: [(&str, fn()); 7] = [
+    let sections: [(&str, fn()); 8] = [
         ("features", features),
         ("fields", fields),
+        ("usage", usage),
         ("inputs", inputs),
         ("rules", rules),
         ("interfaces", interfaces),
@@ -175,6 +176,17 @@ fn against_the_first(cases: [&str; 2], layers: [RateLimitLayerBuilder; 2]) {
     let runners = layers.map(|layer| expecting(200, ours(layer), requests.clone()));
     let [first, second] = added(KEYS, expecting(200, Bare, requests), runners);
     row!(cases[1], second.ns(), cases[0], first.ns(), second.over(&first).times());
+}
+
+fn usage() {
+    heading(
+        "A month that is billed, behind a proxy",
+        &["Rule", "Adds", "Against", "Which adds", "Ratio"],
+    );
+    against_the_first(
+        ["a plain month", "`overage`, `history` and `notify_at`"],
+        MONTHLY.map(|rule| from_text(&[rule]).on_threshold(|told| _ = black_box(told))),
+    );
 }
 
 fn inputs() {

@@ -9,7 +9,7 @@ use tower_quota::{
     Algorithm, Headers, Limiter, OnStoreError, Quota, RateLimitLayer, RedisStore, Rule,
 };
 use tower_quota_benchmarks::{
-    layers::{BY_ADDRESS, Bare, THREE, builder, denying, ours},
+    layers::{BY_ADDRESS, Bare, MONTHLY, THREE, builder, denying, ours},
     load::{self, Caller, Load, caller, compared, patient_store, race},
     redis_peers::{KeyedBy, one_script_call_a_request, tower_rate_limit_redis},
     row, saas,
@@ -47,6 +47,9 @@ async fn main() {
     }
     if wanted("saas") {
         saas().await;
+    }
+    if wanted("usage") {
+        usage().await;
     }
     if wanted("prefetch") {
         prefetch(&Redis::start()).await;
@@ -118,6 +121,35 @@ async fn saas() {
     for ((case, many), alone) in ["the three rules", "`saas`"].iter().zip(many).zip(alone) {
         let round_trips = format!("{:.2}", alone.calls_a_decision.median());
         row!(case, many.rate.rate(), many.cpu_us.show(1.0, 1, " µs"), round_trips);
+    }
+}
+
+async fn usage() {
+    let columns = [
+        "Rule",
+        "Decisions",
+        "Time, of a plain month's",
+        "Redis CPU a decision",
+        "Round trips a request",
+    ];
+    heading("A month that is billed, 100,000 clients", &columns);
+    let redis = Redis::start();
+    let (servers, store) = (slice::from_ref(&redis), patient_store(&redis.url()));
+    let callers = || {
+        MONTHLY.map(|rule| {
+            let layer = denying(&[rule]).on_threshold(|_| ()).store(store.clone());
+            caller(ours(layer), behind_a_proxy())
+        })
+    };
+    let many = race(servers, Load::MANY, callers()).await;
+    // Nothing is batched for one caller, so each script call is a round trip.
+    let alone = Load { callers: 1, round: Duration::from_millis(50), ..Load::MANY };
+    let alone = race(servers, alone, callers()).await;
+    let cases = ["a plain month", "`overage`, `history` and `notify_at`"];
+    for ((case, own), alone) in cases.iter().zip(&many).zip(alone) {
+        let round_trips = format!("{:.2}", alone.calls_a_decision.median());
+        let ratio = many[0].rate.over(&own.rate).times();
+        row!(case, own.rate.rate(), ratio, own.cpu_us.show(1.0, 1, " µs"), round_trips);
     }
 }
 
