@@ -112,9 +112,11 @@ fn describe(rule: &Rule, explained: &RuleExplanation) -> (&'static str, String) 
             let keys: Vec<_> = keys.iter().map(ToString::to_string).collect();
             let quota = quota.map_or_else(|| limits::describe(rule), limits::describe_quota);
             let plan = plan.as_ref().map(|plan| format!(" (plan {plan})")).unwrap_or_default();
-            let mut details = format!("key {}; quota {quota}{plan}; cost {cost}", keys.join(" and "));
+            let mut details =
+                format!("key {}; quota {quota}{plan}; cost {cost}", keys.join(" and "));
             if let Some(period) = period {
-                let [start, end] = [period.start, period.end].map(humantime::format_rfc3339_seconds);
+                let [start, end] =
+                    [period.start, period.end].map(humantime::format_rfc3339_seconds);
                 details += &format!("; period {start} to {end}");
             }
             if *has_unreadable_anchor {

@@ -13,6 +13,7 @@ mod rules_file;
 mod sample;
 mod suggest;
 mod terminal;
+mod usage;
 
 use std::{
     io::{self, BufWriter, Write},
@@ -38,6 +39,8 @@ enum Command {
     Suggest(suggest::Suggest),
     #[command(flatten)]
     Admin(admin::Admin),
+    /// List what each client of a rule has used, highest first
+    Usage(usage::Options),
     /// Print a made-up access log
     Sample(sample::Sample),
     /// Replay a made-up log, and show the page
@@ -73,12 +76,13 @@ fn show_library_warnings() {
 
 fn run(command: &Command, out: &mut dyn Write) -> anyhow::Result<()> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
-    if matches!(command, Command::Check(_) | Command::Admin(_)) {
+    if matches!(command, Command::Check(_) | Command::Admin(_) | Command::Usage(_)) {
         show_library_warnings();
     }
     match command {
         Command::Explain(options) => runtime()?.block_on(explain::run(options, out)),
         Command::Admin(command) => runtime()?.block_on(admin::run(command, out)),
+        Command::Usage(options) => runtime()?.block_on(usage::run(options, out)),
         Command::Check(options) => check::run(options, out),
         Command::Replay(options) => replay::run(options, out),
         Command::Suggest(options) => suggest::run(options, out),

@@ -1,12 +1,11 @@
-//! Joins a fleet as one more node, and finds the rules that a client is meant under.
+//! Joins a fleet as one more node, with the limiters that each name can stand for.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, bail, ensure};
-use jiff::{Timestamp, civil::DateTime};
-use tower_quota::{Limiter, RateLimitLayer, Rule, Rules, StoreOptions};
+use anyhow::{Context, anyhow, ensure};
+use tower_quota::{Limiter, Quota, RateLimitLayer, Rule, StoreOptions};
 
-use crate::rules_file;
+use crate::{rules_file, terminal::printable};
 
 /// How long the store may take. A new process has to connect first, so this is far above a server's.
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -26,100 +25,100 @@ pub struct FleetOptions {
     #[arg(long)]
     prefix: Option<String>,
 
-    /// Only this rule. It can be repeated
+    /// Only this rule, or the `Limiter` of this name. It can be repeated
     #[arg(long = "rule", value_name = "NAME")]
-    rules: Vec<String>,
+    pub rules: Vec<String>,
+}
+
+/// The most `history` that a limiter can have.
+const MAX_HISTORY: u32 = 36;
+
+pub struct Fleet {
+    /// Those that `--rule` names, or else all that count in the store.
+    pub limits: Vec<Limit>,
+    names_in_file: String,
+    _layer: Option<RateLimitLayer>,
+}
+
+/// One name. A store keeps the counts of a layer's rule apart from those of a `Limiter` that was built alone.
+pub struct Limit {
+    pub name: String,
+    /// `None` if the file lacks it.
+    pub rule: Option<Rule>,
+    pub in_layer: Option<Limiter>,
+    pub alone: Option<Limiter>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Layer,
+    Alone,
 }
 
 impl FleetOptions {
-    /// The rules that `--rule` names, or else all that count in the store and are `wanted`.
-    pub fn rules(&self, wanted: impl Fn(&Rule) -> bool) -> anyhow::Result<Rules> {
+    pub fn join(&self) -> anyhow::Result<Fleet> {
         let rules = rules_file::load(&self.rules_file)?;
+        let names_in_file = rules.iter().map(Rule::name).collect::<Vec<_>>().join(", ");
         for name in &self.rules {
-            let Some(rule) = rules.get(name) else {
-                let names: Vec<_> = rules.iter().map(Rule::name).collect();
-                bail!("no rule is named {name:?}; the rules are: {}", names.join(", "));
-            };
-            ensure!(!rule.is_per_node(), "rule {name:?} counts on each node, and not in the store");
+            let is_per_node = rules.get(name).is_some_and(Rule::is_per_node);
+            ensure!(!is_per_node, "rule {name:?} counts on each node, and not in the store");
         }
-        Ok(rules.retain(|rule| match &self.rules[..] {
-            [] => !rule.is_per_node() && wanted(rule),
+        let rules = rules.retain(|rule| match &self.rules[..] {
+            [] => !rule.is_per_node(),
             names => names.iter().any(|name| name == rule.name()),
-        }))
-    }
+        });
 
-    /// A layer with `rules` on the store. It serves no request, so its extractors are never called.
-    pub fn join(&self, rules: Rules) -> anyhow::Result<RateLimitLayer> {
         // A mistyped path must not look like an empty store.
         let mut options = StoreOptions::new().deadline(DEADLINE).must_exist(true);
         if let Some(prefix) = &self.prefix {
             options = options.prefix(prefix);
         }
         let store = options.open(&self.store).context("cannot open the store")?;
-        let builder = rules_file::builder(rules, |_| rules_file::constant(None));
-        let layer = builder.store(store).build();
-        layer.with_context(|| format!("cannot use {}", self.rules_file.display()))
-    }
-}
+        // The layer serves no request, so its extractors are never called.
+        let builder = rules_file::builder(rules.clone(), |_| rules_file::constant(None));
+        let layer = rules.iter().next().map(|_| builder.store(store.clone()).build()).transpose();
+        let layer = layer.with_context(|| format!("cannot use {}", self.rules_file.display()))?;
 
-/// One client of a fleet.
-#[derive(Debug, clap::Args)]
-pub struct ClientOptions {
-    #[command(flatten)]
-    pub fleet: FleetOptions,
-
-    /// An address, a key, `global`, or the parts of a list with `|` between them
-    pub client: String,
-
-    /// The client's plan, if it has one
-    #[arg(long)]
-    plan: Option<String>,
-
-    /// The date from which the client's periods run, under a rule with `anchor`
-    #[arg(long, value_name = "DATE", value_parser = parse_anchor)]
-    anchor: Option<String>,
-}
-
-/// A limiter passes over an anchor that it cannot read, which would hide a typing error.
-fn parse_anchor(text: &str) -> anyhow::Result<String> {
-    let is_date = text.parse::<DateTime>().is_ok() || text.parse::<Timestamp>().is_ok();
-    ensure!(is_date, "write it like 2026-01-31 or 2026-01-31T09:00:00Z");
-    Ok(text.into())
-}
-
-impl ClientOptions {
-    /// The rules that the client is meant under. There is at least one.
-    pub fn rules(&self) -> anyhow::Result<Rules> {
-        let rules = self.fleet.rules(|rule| !rule.is_shadow() && can_name(rule, &self.client))?;
-        ensure!(
-            rules.iter().next().is_some(),
-            "no rule in the store counts by such a key; name one with --rule"
-        );
-        Ok(rules)
-    }
-
-    pub fn limiter(&self, layer: &RateLimitLayer, rule: &Rule) -> anyhow::Result<Limiter> {
-        let mut limiter = layer.handle().limiter(rule.name()).context("the layer lacks a rule")?;
-        if let Some(plan) = &self.plan {
-            limiter = limiter.with_plan(plan);
+        let of_rule = |rule: &Rule| Limit {
+            name: rule.name().into(),
+            rule: Some(rule.clone()),
+            in_layer: layer.as_ref().and_then(|layer| layer.handle().limiter(rule.name())),
+            // If only a layer can build the rule, no server has it as a `Limiter`.
+            alone: rule.to_limiter().store(store.clone()).build().ok(),
+        };
+        let mut limits: Vec<_> = rules.iter().map(of_rule).collect();
+        for name in &self.rules {
+            if limits.iter().all(|limit| limit.name != *name) {
+                // The store has each client's real quota, which takes the place of this one.
+                let builder = Limiter::builder(name).limit(Quota::per_month(0));
+                let alone = builder.history(MAX_HISTORY).store(store.clone()).build().ok();
+                limits.push(Limit { name: name.clone(), rule: None, in_layer: None, alone });
+            }
         }
-        if let Some(anchor) = &self.anchor {
-            limiter = limiter.with_anchor(anchor);
-        }
-        Ok(limiter)
+        Ok(Fleet { limits, names_in_file, _layer: layer })
     }
 }
 
-/// Whether `client` can be one client of `rule`. An address can under most keys, since a request that
-/// lacks its key is counted by address. A rule that counts by route, say, has to be named.
-fn can_name(rule: &Rule, client: &str) -> bool {
-    let parts: Vec<_> = rule.key_source().parts().map(|part| part.to_string()).collect();
-    let is_address = client.split('/').next().is_some_and(|text| text.parse::<IpAddr>().is_ok());
-    match &parts[..] {
-        [part] if part == "global" => client == "global",
-        _ if client == "global" => false,
-        [part] if part == "ip" => is_address,
-        [part] => !matches!(&**part, "route" | "method" | "host" | "path"),
-        _ => client.split('|').count() == parts.len(),
+impl Fleet {
+    /// The error for a name that the file lacks, and under which the store has nothing either.
+    pub fn no_such_rule(&self, name: &str) -> anyhow::Error {
+        anyhow!(
+            "no rule is named {name:?}, and the store has nothing to show for a Limiter of that name; \
+             the rules are: {}",
+            self.names_in_file
+        )
+    }
+}
+
+impl Limit {
+    pub fn limiters(&self) -> impl Iterator<Item = (Origin, &Limiter)> {
+        let in_layer = self.in_layer.iter().map(|limiter| (Origin::Layer, limiter));
+        in_layer.chain(self.alone.iter().map(|limiter| (Origin::Alone, limiter)))
+    }
+
+    /// The name as a table shows it.
+    pub fn label(&self, origin: Origin) -> String {
+        let suffix = if origin == Origin::Alone { " (Limiter)" } else { "" };
+        printable(&self.name) + suffix
     }
 }

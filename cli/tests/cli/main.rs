@@ -14,6 +14,7 @@ mod proxies;
 mod replay;
 mod suggest;
 mod support;
+mod usage;
 
 /// The library's helpers for starting servers, of which these tests need a part.
 #[allow(dead_code)]
