@@ -85,8 +85,11 @@ impl<A: AlgorithmState> KeyState<A> {
                 self.algorithm.raise(params, charges, now) || adds_grant
             }
         };
-        if raised && snapshot.pending > 0 {
-            // Too much pending cost only puts off a block.
+        // What was pending before the loss may have been settled since. Too much of it only puts off a
+        // block, but would hold a threshold back for good.
+        if raised && params.is_metered {
+            extras.pending = Default::default();
+        } else if raised && snapshot.pending > 0 {
             extras.add_pending(snapshot.pending, now);
         }
         self.merge_block(params, extras, known, since, now) || raised

@@ -6,7 +6,7 @@ use tower_quota::{Threshold, Usage};
 
 use crate::{
     ledger::{Entry, Ledger},
-    scenario::Rule,
+    scenario::{MAX_COST, Rule},
 };
 
 /// More periods than a run closes.
@@ -110,7 +110,8 @@ pub fn check(
     for Threshold { share, period, .. } in &bill.told {
         let during = period.start..period.end;
         // The plan or the edition may have changed between the claim and its answer.
-        if bill.ran(&during).1 + entry.excess < amount(*share, rule.least_limit()) {
+        // A charge counts while another rule is still deciding on it, and after it was merged.
+        if bill.ran(&during).1 + entry.excess + 2 * MAX_COST < amount(*share, rule.least_limit()) {
             broken.push(format!("threshold not reached: {share} of {period:?}"));
         }
         if !mishaps.may_repeat {

@@ -67,7 +67,7 @@ fn the_store_ends_with_what_ran() {
 /// Each of these once broke a promise, in a corner that the quick seeds do not reach.
 #[test]
 fn seeds_that_found_a_fault_pass() {
-    for seed in [153, 185, 236, 450, 560, 765, 775, 1_155, 1_191, 2_906, 3_867] {
+    for seed in [22, 87, 153, 185, 236, 256, 450, 560, 765, 775, 1_155, 1_191, 2_906, 3_867] {
         assert_eq!(run(seed, None).violations, [""; 0], "seed {seed}");
         assert_eq!(run::run_unbilled(seed).violations, [""; 0], "seed {seed}, unbilled");
     }

@@ -105,11 +105,9 @@ fn trace(pair: &mut Pair, kind: Kind, seed: u64) -> [usize; 2] {
         let ledger =
             passed.last().and_then(|(_, both)| both.rust.1.ledger.clone()).filter(|_| is_metered);
         for (claim, amount) in ledger.iter().flat_map(|ledger| ledger.due(&[200_000, 600_000], 0)) {
-            pair.agreed(Operation::new(
-                Params { keeps_ledger: false, ..params },
-                Action::Notify(claim),
-                amount,
-            ));
+            let notify = Operation::new(params, Action::Notify(claim), amount);
+            let both = pair.run(&[vec![charge("ann", notify)]]).remove(0);
+            assert_eq!(both.rust.0.allowed, both.lua.0.allowed, "{}", pair.history);
         }
         let take = take(random, params);
         match random.u8(..20) {

@@ -261,7 +261,9 @@ local function merge_one(params, extras, ledger, blocked, known)
     end
     raised = algorithm.raise(params, known.older_cost, older_age, known.cost, age) or adds_grant
   end
-  if raised and known.pending > 0 then
+  if raised and params.is_metered then
+    extras.pending = nil
+  elseif raised and known.pending > 0 then
     extras:add_pending(known.pending)
   end
 
