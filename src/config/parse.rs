@@ -112,6 +112,9 @@ fn rule(mut fields: Fields) -> Result<Rule, Problem> {
     rule = fields.set(rule, "burst", whole, Rule::burst)?;
     rule = fields.set(rule, "cost", cost, Rule::cost)?;
     rule = fields.set(rule, "max_wait", duration, Rule::max_wait)?;
+    rule = fields.set(rule, "share_by", list(parsed::<KeySource>), Rule::share_by)?;
+    rule = fields.set(rule, "weights", weights, Rule::weights)?;
+    rule = fields.set(rule, "settle_from", parsed::<KeySource>, Rule::settle_from)?;
     rule = fields.set(rule, "scope", word, Rule::scope)?;
     rule = fields.set(rule, "on_store_error", word, Rule::on_store_error)?;
     rule = fields.set(rule, "prefetch", plain, Rule::prefetch)?;
@@ -140,6 +143,17 @@ fn rule(mut fields: Fields) -> Result<Rule, Problem> {
     rule = fields.set(rule, "max_keys", whole, Rule::max_keys)?;
     rule = fields.set(rule, "reveal_key", plain, Rule::reveal_key)?;
     fields.finish().map(|()| rule)
+}
+
+fn weights(value: Value) -> Result<Vec<(String, u32)>, String> {
+    let Value::Table(table) = value else {
+        return Err("write a whole number for each plan, like { free = 1, pro = 4 }".into());
+    };
+    let weight = |(plan, value): (String, Value)| match whole(value) {
+        Ok(weight) => Ok((plan, weight)),
+        Err(problem) => Err(format!("{plan:?}: {problem}")),
+    };
+    table.into_iter().map(weight).collect()
 }
 
 fn overage(value: Value) -> Result<Overage, String> {

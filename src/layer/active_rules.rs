@@ -196,7 +196,7 @@ impl ActiveRules {
         (&mut new[0], earlier)
     }
 
-    /// Gives the last of `checks` its terms, or removes it if its plan cannot be read.
+    /// Gives the last of `checks` its terms, or removes it if its plan or tenant cannot be read.
     fn set_terms(
         &self,
         request: &RequestView<'_>,
@@ -206,14 +206,17 @@ impl ActiveRules {
     ) -> Result<(), Keyless> {
         let Some(check) = checks.last_mut() else { return Ok(()) };
         let (selector, rule) = (self.selector(check), &self.rules[check.label as usize]);
-        let plan = selector.plan(request, awaited);
-        let Ok(plan) = &plan else {
+        let read = selector
+            .plan(request, awaited)
+            .and_then(|plan| Ok((plan, selector.tenant(request, awaited)?)));
+        let Ok((plan, tenant)) = &read else {
             checks.pop();
-            return plan.map(drop);
+            return read.map(drop);
         };
         let terms = Terms {
             cost: selector.cost(request, awaited),
             plan: plan.as_ref(),
+            tenant: tenant.as_ref(),
             quota: selector.quota(request),
             anchor: selector.anchor(request, awaited),
             priority: rule.has_reserve && self.set.priority(request, awaited),

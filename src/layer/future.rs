@@ -11,8 +11,9 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
-    admission::{Admission, Deciding, ForHandler, admit},
+    admission::{Admission, ForHandler, admit},
     body::ResponseBody,
+    deciding::Deciding,
     drain::drain,
     waiting::Waiting,
 };

@@ -189,7 +189,7 @@ async fn checks_of_caller(rules: &ActiveRules, request: &Request<()>) -> Vec<Che
     };
     let extractors: Vec<_> =
         applying.iter().flat_map(|&index| &rules.set.selectors[index].awaits).cloned().collect();
-    let lookups = super::admission::look_up(&extractors, &rules.set.view(request));
+    let lookups = super::deciding::look_up(&extractors, &rules.set.view(request));
     let awaited = lookups.await;
     let (view, now, mut checks) = (rules.set.view(request), rules.clock.read(), Checks::new());
     for index in applying {

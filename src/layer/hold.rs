@@ -149,6 +149,7 @@ impl Held {
             let terms = Terms {
                 cost: 0,
                 plan,
+                tenant: None,
                 quota,
                 anchor,
                 priority: false,

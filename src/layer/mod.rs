@@ -4,6 +4,7 @@ mod active_rules;
 mod admission;
 mod body;
 mod builder;
+mod deciding;
 mod drain;
 mod future;
 mod handle;

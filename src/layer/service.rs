@@ -10,8 +10,9 @@ use tower_service::Service;
 
 use super::{
     active_rules::{Checks, Pass},
-    admission::{Admission, Deciding, ForHandler, Stage, admit},
+    admission::{Admission, ForHandler, admit},
     body::ResponseBody,
+    deciding::{Deciding, Stage},
     future::ResponseFuture,
     refuse,
     shared::LayerRules,

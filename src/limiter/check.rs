@@ -31,6 +31,8 @@ pub(crate) type OwnedChecks = SmallVec<[Check<'static>; 1]>;
 pub(crate) struct Terms<'a> {
     pub cost: u64,
     pub plan: Option<&'a Key>,
+    /// Whose turn it takes when it waits.
+    pub tenant: Option<&'a Key>,
     pub quota: Option<Quota>,
     pub anchor: Result<Option<Anchor>, NotAnAnchor>,
     /// Whether it may use the reserve.

@@ -50,6 +50,7 @@ pub struct Limiter {
     /// How the layer that this limiter belongs to answers a refusal.
     responder: Option<Responder>,
     plan: Option<Key>,
+    tenant: Option<Key>,
     quota: Option<Quota>,
     anchor: Result<Option<Anchor>, NotAnAnchor>,
     priority: bool,
@@ -61,6 +62,7 @@ impl Limiter {
             current: Arc::new(ArcSwap::new(limit)),
             responder,
             plan: None,
+            tenant: None,
             quota: None,
             anchor: Ok(None),
             priority: false,
@@ -81,6 +83,13 @@ impl Limiter {
     #[must_use]
     pub fn with_plan(&self, plan: impl Into<Key>) -> Self {
         Self { plan: Some(plan.into()), ..self.clone() }
+    }
+
+    /// The same limiter, for calls of this tenant. Calls that wait for one key take turns by tenant, each
+    /// with the [weight](crate::LimiterBuilder::weights) of its [plan](Self::with_plan).
+    #[must_use]
+    pub fn with_tenant(&self, tenant: impl Into<Key>) -> Self {
+        Self { tenant: Some(tenant.into()), ..self.clone() }
     }
 
     /// The same limiter, for a client whose quota is kept elsewhere, such as in your database. It comes
@@ -364,6 +373,7 @@ impl Limiter {
         let terms = Terms {
             cost,
             plan: self.plan.as_ref(),
+            tenant: self.tenant.as_ref(),
             quota,
             anchor,
             priority,

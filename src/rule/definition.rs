@@ -70,6 +70,8 @@ pub struct Rule {
     pub(super) ipv6_prefix: Option<u8>,
     pub(super) cost: Option<Cost>,
     pub(super) plan: Option<KeySource>,
+    pub(super) share_by: Option<KeySource>,
+    pub(super) settle_from: Option<KeySource>,
     pub(super) quota_fn: Option<QuotaFn>,
     pub(super) anchor: Option<KeySource>,
     pub(super) count: Option<Vec<Counted>>,
@@ -97,6 +99,8 @@ impl Rule {
             ipv6_prefix: None,
             cost: None,
             plan: None,
+            share_by: None,
+            settle_from: None,
             quota_fn: None,
             anchor: None,
             count: None,
@@ -232,6 +236,21 @@ impl Rule {
         self
     }
 
+    /// Sets who a request's tenant is. Requests that wait for this rule take turns by tenant: a slot goes to the
+    /// one that holds fewest for its [weight](Self::weights), and a rate is shared by cost. It needs `max_wait`.
+    pub fn share_by(mut self, source: impl IntoKeySource) -> Self {
+        self.share_by = Some(source.into_key_source());
+        self
+    }
+
+    /// Sets the header or trailer of the response that gives the true cost, such as
+    /// `extract::header("x-tokens-used")`. One that cannot be read leaves the estimate.
+    pub fn settle_from(mut self, header: impl IntoKeySource) -> Self {
+        self.spec.counts_responses = true;
+        self.settle_from = Some(header.into_key_source());
+        self
+    }
+
     spec_setters!();
 }
 
@@ -311,7 +330,12 @@ impl Rule {
     pub fn sources(&self) -> Vec<KeySource> {
         let key = self.key_source();
         let cost = self.cost.as_ref().and_then(Cost::source);
-        let values = [&key].into_iter().chain(&self.plan).chain(&self.anchor).chain(cost);
+        let values = [&key]
+            .into_iter()
+            .chain(&self.plan)
+            .chain(&self.anchor)
+            .chain(&self.share_by)
+            .chain(cost);
         values
             .flat_map(KeySource::parts)
             .chain(self.conditions().flat_map(Match::sources))

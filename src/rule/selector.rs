@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::Method;
+use http::{HeaderName, Method};
 
 use super::{
     collection::Settings,
@@ -22,7 +22,7 @@ use crate::{
     algorithm::{Anchor, Kind, NotAnAnchor},
     error::Error,
     extract::{
-        source::{AsyncExtractor, Extractors, KeySource},
+        source::{AsyncExtractor, Extractors, KeySource, Source},
         view::RequestView,
     },
     key::{IPV4_PREFIX, IPV6_PREFIX, Key, KeyRef, Keying},
@@ -49,6 +49,9 @@ pub(crate) struct Selector {
     pub(super) key: KeyReader,
     plan: Option<Reader>,
     anchor: Option<Reader>,
+    tenant: Option<KeyReader>,
+    /// The response's header or trailer that gives the true cost.
+    pub settle_from: Option<HeaderName>,
     pub(super) cost: CostReader,
     quota: Option<QuotaFn>,
     /// The cost, if that is the same for every request and nothing else is read for its quota.
@@ -88,6 +91,19 @@ impl Selector {
         let parts = Reader::all(written, context).map_err(blame("key"))?;
         let key = KeyReader::new(written, parts, rule.on_missing_key, prefixes);
 
+        let tenant = rule.share_by.as_ref().map(|KeySource(written)| {
+            let parts = Reader::all(written, context).map_err(blame("share_by"))?;
+            Ok(KeyReader::new(written, parts, rule.on_missing_key, prefixes))
+        });
+        let tenant = tenant.transpose()?;
+        let settle_from = match &rule.settle_from {
+            None => None,
+            Some(KeySource(Source::Header(name))) => Some(name.clone()),
+            Some(_) => {
+                return Err(spec.error("settle_from", "write a header, like \"header:x-cost\""));
+            }
+        };
+
         let reader = |field, source: &Option<KeySource>| {
             let reader = source.as_ref().map(|KeySource(source)| Reader::one(source, context));
             reader.transpose().map_err(blame(field))
@@ -104,13 +120,17 @@ impl Selector {
 
         let to_match =
             || [&when, &except, &exempt_and_priority.exempt].into_iter().flat_map(|c| &c.lookups);
-        let values = key.parts.iter().chain(&plan).chain(&anchor).filter_map(Reader::lookup);
+        let keys = [&key].into_iter().chain(&tenant).flat_map(|key| &key.parts);
+        let values = keys.chain(&plan).chain(&anchor).filter_map(Reader::lookup);
         let for_priority =
             exempt_and_priority.priority.lookups.iter().filter(|_| spec.reserve > 0.0);
         let awaits = distinct(to_match().chain(values).chain(cost.lookups()).chain(for_priority));
         let recheck = to_match().next().map(|_| exempt_and_priority.clone());
-        let reads_terms =
-            plan.is_some() || anchor.is_some() || rule.quota_fn.is_some() || spec.reserve > 0.0;
+        let reads_terms = plan.is_some()
+            || anchor.is_some()
+            || tenant.is_some()
+            || rule.quota_fn.is_some()
+            || spec.reserve > 0.0;
         Ok(Self {
             fixed_cost: match cost {
                 CostReader::Fixed(cost) if !reads_terms => Some(cost),
@@ -137,13 +157,15 @@ impl Selector {
             key,
             plan,
             anchor,
+            tenant,
+            settle_from,
             cost,
         })
     }
 
     /// Whether what the rule charges depends on the response.
     pub(crate) fn reads_response(&self) -> bool {
-        self.count.is_some() || self.reset_on.is_some()
+        self.count.is_some() || self.reset_on.is_some() || self.settle_from.is_some()
     }
 
     /// Whether such a response gives the key its whole quota. Loading a login page succeeds without a password, so
@@ -245,6 +267,21 @@ impl Selector {
         found(plan.read(request, awaited))
     }
 
+    /// Whose turn the request takes when it waits. Those that cannot be told apart are one tenant.
+    #[inline]
+    pub(crate) fn tenant(
+        &self,
+        request: &RequestView<'_>,
+        awaited: &Awaited,
+    ) -> Result<Option<Key>, Keyless> {
+        let Some(tenant) = &self.tenant else { return Ok(None) };
+        let mut key = KeyRef::EMPTY;
+        match tenant.read(request, awaited, &mut key) {
+            Err(Keyless::Skip | Keyless::NoAddress) => Ok(Some(Key::GLOBAL)),
+            read => read.map(|()| Some(key.into_key())),
+        }
+    }
+
     /// The quota that the rule's `quota_fn` gives the request.
     #[inline]
     pub(crate) fn quota(&self, request: &RequestView<'_>) -> Option<Quota> {
@@ -288,10 +325,20 @@ fn check_combinations(rule: &Rule, key_is_wide: bool) -> Result<(), Error> {
     let (count, reset_on) =
         (("count", rule.count.is_some()), ("reset_on", rule.reset_on.is_some()));
     let (plan, quota_fn) = (("plan", rule.plan.is_some()), ("quota_fn", rule.quota_fn.is_some()));
+    let settle_from = ("settle_from", rule.settle_from.is_some());
     let kind = spec.kind();
+    let waits = kind == Kind::Leaky || !spec.max_wait.is_zero();
+    spec.forbid(
+        &[("share_by", rule.share_by.is_some() && !waits)],
+        "it needs `max_wait`, since only requests that wait take turns",
+    )?;
+    spec.forbid(
+        &[("weights", !spec.weights.is_empty() && rule.share_by.is_none())],
+        "it needs `share_by`",
+    )?;
     if matches!(kind, Kind::Slots | Kind::Breaker) {
         let cost = ("cost", rule.cost.is_some());
-        spec.forbid(&[count, reset_on, cost], "it needs a `limit`")?;
+        spec.forbid(&[count, reset_on, cost, settle_from], "it needs a `limit`")?;
     }
     if kind == Kind::Breaker {
         spec.forbid(&[plan, quota_fn], "it needs a `limit` or `in_flight`")?;
@@ -306,7 +353,10 @@ fn check_combinations(rule: &Rule, key_is_wide: bool) -> Result<(), Error> {
         spec.forbid(&[reset_on], "this key names no client, so one client could reset it for all")?;
     }
     spec.forbid(
-        &[("plans", !spec.plans.is_empty() && rule.plan.is_none())],
+        &[
+            ("plans", !spec.plans.is_empty() && rule.plan.is_none()),
+            ("weights", !spec.weights.is_empty() && rule.plan.is_none()),
+        ],
         "it needs a `plan` to take the name from",
     )
 }

@@ -41,6 +41,7 @@ pub(crate) struct Spec {
     pub prefetch: bool,
     pub shards: Option<u32>,
     pub plans: Vec<(String, Quota)>,
+    pub weights: Vec<(String, u32)>,
     pub overrides: Vec<(Key, Quota)>,
     pub shadow: bool,
     pub block_for: Option<BlockFor>,
@@ -136,6 +137,18 @@ macro_rules! spec_setters {
             plans: impl IntoIterator<Item = (N, $crate::Quota)>,
         ) -> Self {
             self.spec.plans.extend(plans.into_iter().map(|(name, quota)| (name.into(), quota)));
+            self
+        }
+
+        /// Adds a weight, from 1, for each named plan: a tenant with twice the weight gets twice the share while
+        /// both wait. Any other plan has a weight of 1.
+        pub fn weights<N: Into<String>>(
+            mut self,
+            weights: impl IntoIterator<Item = (N, u32)>,
+        ) -> Self {
+            self.spec
+                .weights
+                .extend(weights.into_iter().map(|(name, weight)| (name.into(), weight)));
             self
         }
 

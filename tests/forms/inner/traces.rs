@@ -92,10 +92,9 @@ fn amendment(random: &mut Rng, take: Operation) -> Operation {
 fn trace(pair: &mut Pair, kind: Kind, seed: u64) -> [usize; 2] {
     let random = &mut Rng::with_seed(seed);
     let mut tiers = rule(random, kind);
-    // Lua counts exactly up to 2^53, which an overage on top of the largest limit would pass.
-    let has_room = tiers.iter().all(|tier| tier.burst < 1 << 40);
-    let is_metered = kind == Kind::Fixed && seed.is_multiple_of(2) && has_room;
-    for (tier, overage) in tiers.iter_mut().zip([0, 2, u64::MAX]).filter(|_| is_metered) {
+    let is_metered = kind == Kind::Fixed && seed.is_multiple_of(2);
+    // Costs go up to the limit with its overage, and Lua counts exactly up to 2^53.
+    for (tier, overage) in tiers.iter_mut().zip([0, 2, 1 << 40]).filter(|_| is_metered) {
         let history = (seed / 2 % 3) as u8;
         *tier = Params { is_metered, keeps_ledger: true, history, ..*tier }.with_overage(overage);
     }
