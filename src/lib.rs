@@ -22,6 +22,7 @@
 //! | limit any other service, or an outbound client | [`RateLimitLayer::keyed`] |
 //! | limit from a handler or a job, or take a lock | [`Limiter`] |
 //! | share limits across a fleet, or keep them through a restart | `RedisStore`, `PostgresStore`, `SqliteStore`, [`Backend`] |
+//! | charge what a response turns out to cost | [`Rule::settle_from`], [`Charges`] |
 //! | bill what each client has used | [`Usage`], [`Threshold`] |
 //! | change rules while running | [`Handle`], [`Rules`] |
 //! | test your limits without sleeping | [`ManualClock`], [`MemoryStore`] |
@@ -82,8 +83,8 @@ pub use self::{
     },
     key::Key,
     layer::{
-        Handle, Http, InFlightSlot, Keyed, KeyedError, KeyedFuture, RateLimit, RateLimitLayer,
-        RateLimitLayerBuilder, ResponseBody, ResponseFuture,
+        Charges, Handle, Http, InFlightSlot, Keyed, KeyedError, KeyedFuture, RateLimit,
+        RateLimitLayer, RateLimitLayerBuilder, ResponseBody, ResponseFuture,
     },
     limiter::{BlockedClient, Limiter, LimiterBuilder, Offender, Permit, Scope},
     quota::{Overage, Quota},

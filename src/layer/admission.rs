@@ -4,7 +4,13 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use http::Request;
 
-use super::{active_rules::ActiveRules, hold::Hold, shared::LayerRules, upgrade::InFlightSlot};
+use super::{
+    active_rules::ActiveRules,
+    charges::{Charges, is_estimate},
+    hold::Hold,
+    shared::LayerRules,
+    upgrade::InFlightSlot,
+};
 use crate::{
     clock::Now,
     decision::Verdict,
@@ -25,6 +31,7 @@ pub(super) struct Admission {
 pub(super) struct ForHandler {
     verdict: Option<Verdict>,
     slot: Option<InFlightSlot>,
+    charges: Option<Charges>,
 }
 
 impl ForHandler {
@@ -36,6 +43,9 @@ impl ForHandler {
         }
         if let Some(slot) = self.slot.take() {
             request.extensions_mut().insert(slot);
+        }
+        if let Some(charges) = self.charges.take() {
+            request.extensions_mut().insert(charges);
         }
     }
 }
@@ -55,20 +65,26 @@ pub(super) fn admit<B>(
         for_handler.verdict = Some(verdict::verdict(checks));
     }
     let mut awaits_response = !checks.is_empty() && shared.may_refuse_inside.load(Relaxed);
+    let mut has_estimate = false;
     for check in checks.iter_mut() {
         check.commit(now);
         awaits_response |= check.awaits_end();
+        has_estimate |= is_estimate(rules.selector(check), check);
     }
     if rules.has_response_rules {
         awaits_response |= checks.iter().any(|check| rules.selector(check).reads_response());
     }
-    if awaits_response {
+    if awaits_response || has_estimate {
+        if has_estimate {
+            for_handler.charges = Charges::take(request, rules, checks);
+        }
         for_handler.slot = InFlightSlot::take(request, checks);
         admission.hold = Hold::new(
             checks,
             rules,
             shared,
             for_handler.slot.clone(),
+            for_handler.charges.clone().unwrap_or_default(),
             request.method().clone(),
             now,
         );

@@ -7,13 +7,18 @@ use std::{
 
 use http::{HeaderMap, Method, Response};
 
-use super::{active_rules::ActiveRules, shared::Shared, upgrade::InFlightSlot};
+use super::{
+    active_rules::ActiveRules,
+    charges::{Charges, Estimate},
+    shared::Shared,
+    upgrade::InFlightSlot,
+};
 use crate::{
     clock::Now,
     decision::{RefusedInside, Verdict},
     limiter::{Check, End, OwnedChecks, Terms},
     response::grpc_web::TrailerReader,
-    rule::Ending,
+    rule::{Ending, Selector},
 };
 
 /// Dropping it frees its slots. A charge whose response has not ended by then stays.
@@ -28,6 +33,8 @@ struct Held {
     /// When the checks were decided.
     now: Now,
     upgrade: Option<InFlightSlot>,
+    /// The charges that are estimates. Their checks are still in `checks`, for the header fields.
+    charges: Charges,
     /// How the response ends, as far as its head says, and whether that is final.
     ending: Option<(Ending, bool)>,
     grpc_web: Option<Box<TrailerReader>>,
@@ -40,6 +47,7 @@ impl Hold {
         rules: &Arc<ActiveRules>,
         shared: &Arc<Shared>,
         upgrade: Option<InFlightSlot>,
+        charges: Charges,
         method: Method,
         now: Now,
     ) -> Self {
@@ -52,6 +60,7 @@ impl Hold {
             method,
             now,
             upgrade,
+            charges,
             ending: None,
             grpc_web: None,
         })))
@@ -87,7 +96,7 @@ impl Hold {
     pub(super) fn read(&mut self, data: &[u8]) {
         if let Some(reader) = self.0.as_mut().and_then(|held| held.grpc_web.as_mut()) {
             reader.read(data);
-            if let Some(trailers) = reader.status() {
+            if let Some(trailers) = reader.trailers() {
                 self.ended(Some(&trailers));
             }
         }
@@ -96,15 +105,22 @@ impl Hold {
     /// The body has ended, perhaps with trailers.
     pub(super) fn ended(&mut self, trailers: Option<&HeaderMap>) {
         if let Some(mut held) = self.0.take()
-            && let Some((ending, _)) = held.ending
+            && let Some((ending, was_final)) = held.ending
         {
-            held.settle(trailers.map_or(ending, |trailers| ending.with_trailers(trailers)), true);
+            let ending = trailers.map_or(ending, |trailers| ending.with_trailers(trailers));
+            trailers.into_iter().for_each(|trailers| held.read_costs(trailers));
+            if !was_final {
+                held.end_estimates(ending);
+            }
+            held.settle(ending, true);
         }
     }
 
     /// The service or the body gave an error.
     pub(super) fn failed(&mut self) {
-        for check in self.0.take().iter_mut().flat_map(|held| &mut held.checks) {
+        let Some(mut held) = self.0.take() else { return };
+        held.charges.own().iter().for_each(|estimate| estimate.abandon(End::Failed));
+        for check in &mut held.checks {
             check.settle(check.cost(), End::Failed);
         }
     }
@@ -116,13 +132,19 @@ impl Held {
         let is_ours = |inside: &&RefusedInside| inside.layer == Arc::as_ptr(&self.shared).addr();
         if let Some(inside) = response.extensions().get().filter(is_ours) {
             self.checks.iter_mut().for_each(Check::give_back);
+            self.charges.own().iter().for_each(|estimate| estimate.refund(End::NotRun));
+            self.show_true_costs();
+            self.charges = Charges::default();
             self.show(&inside.unreported);
         }
+        self.read_costs(response.headers());
         let (ending, is_final) =
             *self.ending.insert(Ending::of(response.status(), response.headers()));
         if is_final {
+            self.end_estimates(ending);
             self.settle(ending, false);
         } else {
+            self.end_estimates_before_status();
             self.grpc_web = TrailerReader::for_response(response.headers()).map(Box::new);
         }
         self.rules.fields(&self.checks, self.now).add_to(response.headers_mut());
@@ -134,7 +156,67 @@ impl Held {
                  `tower_quota::InFlightSlot` in the handler, and move it into `on_upgrade`"
             );
         }
-        self.upgrade.is_some() || self.checks.iter().any(|check| check.is_held())
+        let awaits_trailer = |estimate: &Estimate| {
+            self.selector(estimate).settle_from.is_some() && estimate.true_cost().is_none()
+        };
+        if is_final && !self.charges.own().iter().any(awaits_trailer) {
+            self.charges = Charges::default();
+        }
+        self.upgrade.is_some()
+            || !self.charges.own().is_empty()
+            || self.checks.iter().any(|check| check.is_held())
+    }
+
+    fn selector(&self, estimate: &Estimate) -> &Selector {
+        &self.rules.set.selectors[estimate.label() as usize]
+    }
+
+    /// Takes the true costs from the response's headers or trailers.
+    fn read_costs(&self, fields: &HeaderMap) {
+        for estimate in self.charges.own() {
+            if let Some(name) = &self.selector(estimate).settle_from {
+                estimate.read_cost(fields, name);
+            }
+        }
+    }
+
+    /// Applies `count` and `reset_on` to the estimates. One that is left without a true cost can still get one.
+    fn end_estimates(&mut self, ending: Ending) {
+        let end = end_of(ending);
+        for estimate in self.charges.own() {
+            let selector = &self.rules.set.selectors[estimate.label() as usize];
+            let resets = estimate.is_charged() && selector.resets_on(&self.method, ending);
+            match &selector.count {
+                Some(count) if !count.lists(ending) => estimate.refund(end),
+                // A refund after the reset would come off what later requests have used.
+                _ if resets => estimate.close(end),
+                _ => estimate.end(end),
+            }
+            for check in self.checks.iter_mut().filter(|check| check.label == estimate.label()) {
+                show_true_cost(check, estimate);
+                if resets {
+                    check.reset_key();
+                }
+            }
+        }
+    }
+
+    /// At the head of a gRPC response, ends the estimates that have no use for the status in its trailers.
+    fn end_estimates_before_status(&mut self) {
+        for estimate in self.charges.own() {
+            let mut checks = self.checks.iter().filter(|check| check.label == estimate.label());
+            if self.selector(estimate).count.is_none() && !checks.any(Check::awaits_end) {
+                estimate.end(End::Succeeded);
+            }
+        }
+        self.show_true_costs();
+    }
+
+    fn show_true_costs(&mut self) {
+        for estimate in self.charges.own() {
+            let checks = self.checks.iter_mut().filter(|check| check.label == estimate.label());
+            checks.for_each(|check| show_true_cost(check, estimate));
+        }
     }
 
     /// Adds a check for each refusal by a handle's limiter, so that the response's one set of fields has it.
@@ -164,7 +246,7 @@ impl Held {
     }
 
     fn settle(&mut self, ending: Ending, slots_too: bool) {
-        let end = if ending.failed() { End::Failed } else { End::Succeeded };
+        let end = end_of(ending);
         for check in &mut self.checks {
             let (selector, cost) = (self.rules.selector(check), check.cost());
             let is_counted = selector.count.as_ref().is_none_or(|count| count.lists(ending));
@@ -191,7 +273,26 @@ impl Drop for Held {
         if let Some((ending, true)) = self.ending.filter(|_| !std::thread::panicking()) {
             self.settle(ending, true);
         }
+        let end = if std::thread::panicking() { End::Failed } else { End::Abandoned };
+        self.charges.own().iter().for_each(|estimate| estimate.abandon(end));
     }
+}
+
+fn end_of(ending: Ending) -> End {
+    if ending.failed() { End::Failed } else { End::Succeeded }
+}
+
+/// Makes what the check says is left agree with the true cost, if that is known.
+fn show_true_cost(check: &mut Check<'_>, estimate: &Estimate) {
+    let Some(cost) = estimate.true_cost().filter(|_| check.is_visible()) else { return };
+    let Some(more) = cost.checked_sub(check.cost()).filter(|&more| more > 0) else {
+        return check.note_refund(check.cost() - cost);
+    };
+    // A check takes on a lower balance only with a refusal, which is then withdrawn.
+    let mut decision = check.decision();
+    decision.remaining = decision.remaining.saturating_sub(more);
+    check.refuse_as(&decision);
+    check.give_back();
 }
 
 impl fmt::Debug for Hold {

@@ -4,6 +4,7 @@ mod active_rules;
 mod admission;
 mod body;
 mod builder;
+mod charges;
 mod deciding;
 mod drain;
 mod future;
@@ -22,6 +23,7 @@ mod waiting;
 pub use self::{
     body::ResponseBody,
     builder::RateLimitLayerBuilder,
+    charges::Charges,
     future::ResponseFuture,
     handle::Handle,
     keyed::{Keyed, KeyedError, KeyedFuture},

@@ -1,14 +1,14 @@
 //! Finds the trailers of a gRPC-Web response, which come as the last frame of its body.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use http::{HeaderMap, HeaderValue, header::CONTENT_TYPE};
+use http::{HeaderMap, HeaderName, HeaderValue, header::CONTENT_TYPE};
 
 use crate::rule::GRPC_STATUS;
 
 /// A frame starts with a byte of flags and four of length.
 const FRAME_HEAD: usize = 5;
 const TRAILERS_FLAG: u8 = 0x80;
-/// How much of the trailers is searched for the status.
+/// How much of the trailers is read.
 const MAX_TRAILERS: usize = 16 << 10;
 
 #[derive(Debug, Default)]
@@ -64,13 +64,23 @@ impl TrailerReader {
         }
     }
 
-    /// The status among the trailers, as a map of that one field, once their frame is complete.
-    pub(crate) fn status(&self) -> Option<HeaderMap> {
+    /// The trailers, once their frame is complete, if they have a status.
+    pub(crate) fn trailers(&self) -> Option<HeaderMap> {
         let trailers = self.trailers.as_ref().filter(|_| self.left == 0)?;
-        let status = trailers.split(|&byte| byte == b'\n').find_map(|line| {
+        let mut lines = trailers.split(|&byte| byte == b'\n');
+        if trailers.len() == MAX_TRAILERS {
+            // The last line may be cut short, and a part of a number is a smaller number.
+            lines.next_back();
+        }
+        let fields = lines.filter_map(|line| {
             let (name, value) = line.split_at(line.iter().position(|&byte| byte == b':')?);
-            name.eq_ignore_ascii_case(b"grpc-status").then(|| value[1..].trim_ascii())
-        })?;
-        Some(HeaderMap::from_iter([(GRPC_STATUS, HeaderValue::from_bytes(status).ok()?)]))
+            let value = HeaderValue::from_bytes(value[1..].trim_ascii());
+            HeaderName::from_bytes(name).ok().zip(value.ok())
+        });
+        let mut map = HeaderMap::new();
+        for (name, value) in fields {
+            map.try_append(name, value).ok()?;
+        }
+        map.contains_key(GRPC_STATUS).then_some(map)
     }
 }

@@ -13,5 +13,6 @@ mod site;
 #[path = "../support/mod.rs"]
 mod support;
 mod thresholds;
+mod true_costs;
 mod upgrade;
 mod usage;
