@@ -4,9 +4,10 @@
 //! cargo run --example server -- --listen 127.0.0.1:3000 --rules examples/rules.toml
 //! ```
 //!
-//! It answers every path and method with 200, or as `?status=N&sleep_ms=N` asks, and reloads its rules
-//! file when that changes. On Ctrl-C or SIGTERM it finishes its requests, sends the store what it still
-//! owes, and exits. It uses the features `config`, `metrics`, `redis`, `sqlite` and `postgres`.
+//! It answers every path and method with 200, or as `?status=N&sleep_ms=N` asks, and `?cost=N` with the
+//! header `x-cost: N`. It reloads its rules file when that changes. On Ctrl-C or SIGTERM it finishes its
+//! requests, sends the store what it still owes, and exits.
+//! It uses the features `config`, `metrics`, `redis`, `sqlite` and `postgres`.
 
 use std::{
     error::Error,
@@ -20,7 +21,8 @@ use std::{
 use axum::{
     Router,
     extract::{Query, rejection::QueryRejection},
-    http::StatusCode,
+    http::{HeaderValue, StatusCode},
+    response::IntoResponse,
     routing::get,
     serve::ListenerExt,
 };
@@ -56,6 +58,8 @@ struct Flags {
 struct Options {
     status: Option<u16>,
     sleep_ms: Option<u64>,
+    /// Any text, so that a cost which cannot be read can be tried too.
+    cost: Option<String>,
 }
 
 #[tokio::main]
@@ -126,12 +130,14 @@ fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     Ok(async { _ = signal::ctrl_c().await })
 }
 
-async fn answer(options: Result<Query<Options>, QueryRejection>) -> StatusCode {
+async fn answer(options: Result<Query<Options>, QueryRejection>) -> impl IntoResponse {
     let Query(options) = options.unwrap_or_default();
     if let Some(time) = options.sleep_ms {
         tokio::time::sleep(Duration::from_millis(time)).await;
     }
-    options.status.and_then(|status| StatusCode::from_u16(status).ok()).unwrap_or(StatusCode::OK)
+    let status = options.status.and_then(|status| StatusCode::from_u16(status).ok());
+    let cost = options.cost.and_then(|cost| HeaderValue::try_from(cost).ok());
+    (status.unwrap_or(StatusCode::OK), cost.map(|cost| [("x-cost", cost)]), ())
 }
 
 fn serve_metrics(listener: TcpListener) -> Result<(), Box<dyn Error>> {

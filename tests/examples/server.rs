@@ -2,12 +2,14 @@
 
 use std::{net::TcpStream, process::Command};
 
+use http::Request;
 use tower_quota::{RateLimitLayer, StoreOptions};
 
 use crate::{
     site::rule,
     support::{
         eventually,
+        http::{fetch, header},
         redis::{Proxy, Redis, Sentinels},
         server::{BINARY, Server, exit_of, stop},
         stores::{Kind, PATIENT, Rig},
@@ -125,4 +127,15 @@ async fn three_nodes_keep_a_month_through_a_failover_an_old_snapshot_and_an_evic
 
     group.primary.evict_down_to(1, "volatile-lru");
     use_thirty_more(150).await;
+}
+
+#[tokio::test]
+async fn it_answers_with_the_cost_that_is_asked_for() {
+    let fields = "limit = '100/year'; cost = 10; settle_from = 'header:x-cost'";
+    let server = Server::start(&rule("api", fields), None);
+    for (cost, left) in [("3", "r=97;"), ("-3", "r=87;")] {
+        let response = fetch(server.address, Request::get(format!("/?cost={cost}"))).await;
+        assert_eq!(header(&response, "x-cost"), Some(cost));
+        assert!(header(&response, "ratelimit").unwrap().contains(left), "{response:?}");
+    }
 }
