@@ -7,7 +7,8 @@ use smallvec::SmallVec;
 use super::{
     adaptive::Start,
     limit::{Limit, Rank, Tier, Traits},
-    wait_queue::QueueId,
+    lines::Tenant,
+    wait_queue::{QueueId, TenantSlot},
 };
 use crate::{
     algorithm::{Action, Anchor, Kind, NotAnAnchor, OpResult, Operation, Params, Ticket},
@@ -91,6 +92,8 @@ pub(super) struct Extra {
     params: Option<Params>,
     /// The tier of a quota that was given at run time.
     tier: Option<Box<Tier>>,
+    tenant: Option<Tenant>,
+    pub tenant_slot: Option<TenantSlot>,
     pub remote: RemoteCheck,
     pub payment: Option<Payment>,
 }
@@ -234,6 +237,10 @@ impl<'a> Check<'a> {
             self.adjust(anchor, reserve, max_wait, now);
         } else if !self.params().may_pass(self.cost) {
             self.status = Status::Refused(Reason::Impossible);
+        }
+        if let Some(tenant) = terms.tenant {
+            let tenant = Tenant { id: Id::of(tenant), weight: self.limit.weight_of(terms.plan) };
+            self.extra.get_or_insert_default().tenant = Some(tenant);
         }
         if terms.is_estimate && self.limit.thresholds.is_some() {
             self.set_params(Params { counts_responses: true, ..*self.params() });
@@ -398,6 +405,10 @@ impl<'a> Check<'a> {
     pub(super) fn books_turns(&self) -> bool {
         let is_spread = self.limit().remote.as_ref().is_some_and(|remote| remote.is_spread());
         matches!(self.kind(), Kind::Token | Kind::Leaky | Kind::Log) && !is_spread
+    }
+
+    pub(super) fn tenant(&self) -> Option<Tenant> {
+        self.extra.as_ref()?.tenant
     }
 
     pub(super) fn queue_id(&self) -> QueueId {

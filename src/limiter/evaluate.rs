@@ -185,7 +185,9 @@ fn stands_behind_others(check: &mut Check<'_>, now: Now) -> bool {
 #[cold]
 fn estimate_turn(check: &mut Check<'_>, now: Now) -> bool {
     let may_pass = check.has_queued || check.uncounted || check.limit().is_shadow();
-    let Some(ahead) = check.limit().queues.cost_ahead(check.queue_id()).filter(|_| !may_pass)
+    let tenant = check.tenant().unwrap_or_default();
+    let Some(ahead) =
+        check.limit().queues.cost_ahead(check.queue_id(), tenant, check.cost).filter(|_| !may_pass)
     else {
         return false;
     };

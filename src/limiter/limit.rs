@@ -74,12 +74,13 @@ pub(crate) struct Limit {
     /// Each plan's and each override's index in `tiers`.
     plans: HashMap<Key, u32>,
     overrides: HashMap<Key, u32>,
+    weights: HashMap<Key, u32>,
     pub(super) remote: Option<Remote>,
     pub(super) traits: Traits,
     pub(super) adaptive: bool,
     /// The share that is kept for priority requests.
     pub(super) reserve: f64,
-    max_wait: u64,
+    pub(super) max_wait: u64,
     anchor: Option<Anchor>,
     overage: Option<Overage>,
     pub(super) thresholds: Option<Thresholds>,
@@ -106,12 +107,6 @@ impl Limit {
         let outbox = state.outbox.clone().filter(|_| !spec.is_per_node());
         let params = Params { is_shared: outbox.is_some(), ..spec.validate(&keying)? };
         let params = spec.params_from(params, spec.quota(), None)?;
-        if params.kind == Kind::Slots && outbox.is_some() && !spec.max_wait.is_zero() {
-            return Err(spec.error(
-                "max_wait",
-                "a shared `in_flight` cannot queue; set its `scope` to `node`",
-            ));
-        }
         let rule = &state.namespace.rule;
         let policy = spec.on_store_error.or(spec.is_long_quota().then_some(OnStoreError::Split));
         let settings =
@@ -123,6 +118,7 @@ impl Limit {
             tiers: Vec::with_capacity(1),
             plans: HashMap::default(),
             overrides: HashMap::default(),
+            weights: spec.weights.iter().map(|(plan, weight)| (plan.into(), *weight)).collect(),
             traits: Traits {
                 rank: match (outbox.is_some(), keying.wide) {
                     _ if spec.shadow => Rank::Shadow,
@@ -186,6 +182,10 @@ impl Limit {
             || params.overage > 0
             || !params.may_pass(cost)
             || !self.earlier_tables.is_empty()
+    }
+
+    pub(super) fn weight_of(&self, plan: Option<&Key>) -> u32 {
+        plan.and_then(|plan| self.weights.get(plan)).copied().unwrap_or(1)
     }
 
     /// The index of the tier for `quota`, which is added unless it is `known`.

@@ -13,6 +13,7 @@ mod evaluate;
 mod limit;
 #[allow(clippy::module_inception)]
 mod limiter;
+mod lines;
 mod metering;
 mod observe;
 mod offenders;

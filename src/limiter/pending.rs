@@ -131,7 +131,12 @@ impl PendingDecision {
         }
         let now = self.now.monotonic;
         let check = &mut self.checks[index];
-        let demand = Demand { cost: check.cost, params: *check.params(), deadline: check.deadline };
+        let demand = Demand {
+            cost: check.cost,
+            params: *check.params(),
+            deadline: check.deadline,
+            tenant: check.tenant().unwrap_or_default(),
+        };
         let (place, since, is_new) = match self.queued.take() {
             Some(Queued { place, since, .. }) => (Some(place), since, false),
             None => (check.limit().queues.join(check.queue_id(), demand).map(Arc::new), now, true),
@@ -156,8 +161,9 @@ impl PendingDecision {
             }
             .boxed()
         } else {
-            // A slot may have come free just before the place was taken, with nobody there to be told.
-            let tries_at_once = is_new && check.is_slot();
+            // A slot may have come free just before the place was taken, with nobody there to be told. A tenant may
+            // be first although it was told to wait behind others.
+            let tries_at_once = is_new && (check.is_slot() || check.tenant().is_some());
             let retry_at =
                 (place.step_back() && !tries_at_once).then(|| retry_at(check, now).min(deadline));
             async move {
@@ -185,7 +191,8 @@ impl PendingDecision {
             queued.sleep = None;
             queued.place.wake_up()
         });
-        let in_time = in_time || turn.is_some();
+        let is_evicted = self.queued.as_ref().is_some_and(|queued| queued.place.is_evicted());
+        let in_time = (in_time && !is_evicted) || turn.is_some();
         if !in_time {
             self.leave_queue();
         }

@@ -71,6 +71,10 @@ impl Check<'_> {
         self.start = Some(Start { at: now.monotonic, is_first });
         if self.kind() == Kind::Slots {
             limit.reporter.slot_taken(now.monotonic);
+            if let Some(tenant) = self.tenant() {
+                let slot = limit.queues.count_slot(self.queue_id(), tenant);
+                self.extra.get_or_insert_default().tenant_slot = Some(slot);
+            }
         }
         let payment = self.extra.as_mut().and_then(|extra| extra.payment.as_mut());
         if let (Some(payment), Some(remote)) = (payment, &limit.remote) {
@@ -124,7 +128,13 @@ impl Check<'_> {
                 }
             }
         }
-        if kept < self.cost || self.is_slot() {
+        self.extra.iter_mut().for_each(|extra| extra.tenant_slot = None);
+        let is_offered = start.is_some()
+            && self.is_slot()
+            && self.traits.is_shared
+            && limit.max_wait > 0
+            && limit.queues.offers_slot_to_fleet();
+        if (kept < self.cost || self.is_slot()) && !is_offered {
             limit.queues.nudge(self.id);
         }
     }

@@ -1,4 +1,4 @@
-//! The requests that wait for a rule's quota: one queue for each key, served in order of arrival.
+//! The requests that wait for a rule's quota: one queue for each key, served in the order of its [`Lines`].
 //!
 //! Only the front of a queue tries for the quota. A waiter that has booked a turn no longer counts as ahead
 //! of the others, but keeps its number, so that it goes back to the front if a block cancels that turn.
@@ -7,7 +7,7 @@
 //! giving up. So a waiter that leaves passes its turn on, or callers who retry would waste every one.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     future::poll_fn,
     sync::{
         Arc,
@@ -18,8 +18,9 @@ use std::{
 
 use parking_lot::Mutex;
 
+use super::lines::{Lines, Tenant};
 use crate::{
-    algorithm::{OpResult, Params},
+    algorithm::{Kind, OpResult, Params},
     remote::{Call, Payment, RemoteCheck},
     table::Id,
 };
@@ -32,6 +33,8 @@ const MAX_PER_RULE: usize = 100_000;
 const FAIR_SHARE: usize = 8;
 /// The most waiters that try at once.
 const MAX_FRONT: u64 = 128;
+/// One in this many of a node's shared slots is offered to the other nodes when it comes free.
+const OFFER_EVERY: usize = 8;
 
 /// A key, and whether the queue is that of its priority requests. Those have their own, or they would
 /// stand behind requests that may not touch the reserve.
@@ -43,6 +46,7 @@ pub(super) struct Demand {
     pub cost: u64,
     pub params: Params,
     pub deadline: u64,
+    pub tenant: Tenant,
 }
 
 /// A charge for a moment that is still to come.
@@ -68,6 +72,8 @@ impl std::fmt::Debug for Turn {
 pub(super) struct WaitQueues {
     /// The places in all queues. It changes only under the lock.
     places: AtomicUsize,
+    /// The shared slots that have come free while requests waited.
+    freed: AtomicUsize,
     queues: Mutex<BTreeMap<QueueId, WaitQueue>>,
 }
 
@@ -75,15 +81,20 @@ pub(super) struct WaitQueues {
 struct WaitQueue {
     /// Those that have no turn yet, by their numbers.
     waiters: BTreeMap<u64, Waiter>,
-    /// What they cost together.
-    cost: u64,
+    lines: Lines,
     /// Those that sleep until their turn.
     booked: BTreeMap<u64, (Waiter, Box<Turn>)>,
+    /// Those that have lost their places to other tenants, and have yet to notice.
+    evicted: BTreeSet<u64>,
     /// All of these, and those that are between two sleeps.
     places: usize,
+    /// The slots that tenants hold. The queue stays while there are any, since it counts them.
+    slots: usize,
     next_number: u64,
-    /// The front is the first waiter, and all whose numbers are below this.
-    front_end: u64,
+    /// The front is the first waiter, and these.
+    front: BTreeSet<u64>,
+    /// The waiter that was last woken as the first.
+    first: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -93,15 +104,21 @@ struct Waiter {
     /// Whether quota was given back since its last try, or it has been passed a turn.
     nudged: bool,
     is_asleep: bool,
+    /// Whether it went to sleep as the first, and so waits for a time or a nudge.
+    awaits_retry: bool,
 }
 
 impl Waiter {
     fn new(demand: Demand) -> Self {
-        Self { demand, waker: None, nudged: false, is_asleep: true }
+        Self { demand, waker: None, nudged: false, is_asleep: true, awaits_retry: false }
     }
 
     fn nudge(&mut self) {
         self.nudged = true;
+        self.wake();
+    }
+
+    fn wake(&self) {
         self.waker.iter().for_each(Waker::wake_by_ref);
     }
 }
@@ -109,10 +126,22 @@ impl Waiter {
 impl WaitQueue {
     fn insert(&mut self, number: u64, demand: Demand) {
         let waiter = self.waiters.entry(number).or_insert_with(|| {
-            self.cost = self.cost.wrapping_add(demand.cost);
+            self.lines.insert(demand.tenant, number, demand.cost);
             Waiter::new(demand)
         });
         waiter.is_asleep = true;
+        self.wake_first();
+    }
+
+    /// Wakes the first waiter if it has just become that. One that was overtaken may have missed a nudge meanwhile.
+    fn wake_first(&mut self) {
+        let first = self.lines.first();
+        if std::mem::replace(&mut self.first, first) != first
+            && let Some(waiter) = first.and_then(|first| self.waiters.get_mut(&first))
+        {
+            waiter.nudged |= waiter.awaits_retry;
+            waiter.wake();
+        }
     }
 
     /// Gives `turn` to the first waiter that has none, or else to the one that has the last. Returns the turn that
@@ -123,9 +152,13 @@ impl WaitQueue {
                 && demand.deadline >= turn.at
                 && *is_asleep
         };
-        let heir = self.waiters.iter().take(MAX_FRONT as usize).find(|(_, waiter)| can_use(waiter));
-        if let Some((&number, _)) = heir {
-            let mut heir = self.remove(number, 1)?;
+        let heir = self
+            .lines
+            .in_order()
+            .take(MAX_FRONT as usize)
+            .find(|number| can_use(&self.waiters[number]));
+        if let Some(number) = heir {
+            let mut heir = self.serve(number, 1)?;
             heir.nudge();
             self.booked.insert(number, (heir, turn));
             return None;
@@ -139,26 +172,47 @@ impl WaitQueue {
         Some(turn)
     }
 
-    /// Takes a waiter out, and lets the first `width` of the rest try.
-    fn remove(&mut self, number: u64, width: u64) -> Option<Waiter> {
-        let removed = self.waiters.remove(&number)?;
-        self.cost = self.cost.wrapping_sub(removed.demand.cost);
-        let front_end = self.front_end;
-        for (index, (&number, waiter)) in
-            self.waiters.iter_mut().take(width.clamp(1, MAX_FRONT) as usize).enumerate()
-        {
-            if index > 0 {
-                self.front_end = self.front_end.max(number + 1);
-            }
-            if number >= front_end {
-                waiter.waker.iter().for_each(Waker::wake_by_ref);
+    /// Takes out a waiter that has its turn, and lets the first `width` of the rest try.
+    fn serve(&mut self, number: u64, width: u64) -> Option<Waiter> {
+        let served = self.remove(number, true)?;
+        if width > 1 {
+            for number in self.lines.in_order().take(width.min(MAX_FRONT) as usize) {
+                if self.front.insert(number) {
+                    self.waiters[&number].wake();
+                }
             }
         }
+        Some(served)
+    }
+
+    fn remove(&mut self, number: u64, is_served: bool) -> Option<Waiter> {
+        let removed = self.waiters.remove(&number)?;
+        let Demand { cost, params, tenant, .. } = removed.demand;
+        // A slot counts for as long as it is held.
+        self.lines.remove(
+            tenant,
+            number,
+            (is_served && params.kind != Kind::Slots).then_some(cost),
+        );
+        self.front.remove(&number);
+        self.wake_first();
         Some(removed)
     }
 
+    /// Makes room for a request of `tenant`, at the cost of the tenant that has most waiters.
+    fn evict_for(&mut self, tenant: Tenant) -> Option<()> {
+        let number = self.lines.newest_of_longest(tenant)?;
+        self.remove(number, false)?.wake();
+        self.evicted.insert(number);
+        Some(())
+    }
+
     fn is_at_front(&self, number: u64) -> bool {
-        number < self.front_end || self.waiters.keys().next() == Some(&number)
+        self.first == Some(number) || self.front.contains(&number)
+    }
+
+    fn is_unused(&self) -> bool {
+        self.places == 0 && self.slots == 0
     }
 }
 
@@ -169,13 +223,15 @@ impl WaitQueues {
     }
 
     /// The cost of the waiters that a new request would stand behind, if there are any.
-    pub(super) fn cost_ahead(&self, (id, priority): QueueId) -> Option<u64> {
+    pub(super) fn cost_ahead(
+        &self,
+        (id, priority): QueueId,
+        tenant: Tenant,
+        cost: u64,
+    ) -> Option<u64> {
         let queues = self.queues.lock();
         let ahead = queues.range((id, priority)..=(id, true)).map(|(_, queue)| queue);
-        ahead
-            .filter(|queue| !queue.waiters.is_empty())
-            .map(|queue| queue.cost)
-            .reduce(u64::saturating_add)
+        ahead.filter_map(|queue| queue.lines.cost_ahead(tenant, cost)).reduce(u64::saturating_add)
     }
 
     /// Tells the front of the key's queues that quota was given back.
@@ -185,17 +241,35 @@ impl WaitQueues {
             return;
         }
         for (_, queue) in self.queues.lock().range_mut((id, false)..=(id, true)) {
-            queue.waiters.values_mut().take(1).for_each(Waiter::nudge);
+            if let Some(first) = queue.first.and_then(|first| queue.waiters.get_mut(&first)) {
+                first.nudge();
+            }
         }
     }
 
-    /// A place at the end of a queue, unless that is full.
+    /// Whether the slot that has just come free is left for any node to take. A node's own waiters hear of it
+    /// first, so otherwise a busy node would keep every slot that it has.
+    pub(super) fn offers_slot_to_fleet(&self) -> bool {
+        !self.is_empty() && self.freed.fetch_add(1, SeqCst) % OFFER_EVERY == OFFER_EVERY - 1
+    }
+
+    /// Counts a slot for `tenant`, until the result is dropped.
+    pub(super) fn count_slot(self: &Arc<Self>, id: QueueId, tenant: Tenant) -> TenantSlot {
+        let mut queues = self.queues.lock();
+        let queue = queues.entry(id).or_default();
+        queue.slots += 1;
+        queue.lines.count_slot(tenant, true);
+        queue.wake_first();
+        TenantSlot { queues: self.clone(), id, tenant }
+    }
+
+    /// A place at the end of the tenant's line, unless the queue is full and no other tenant has more waiters.
     pub(super) fn join(self: &Arc<Self>, id: QueueId, demand: Demand) -> Option<Place> {
         let mut queues = self.queues.lock();
-        let taken = queues.get(&id).map_or(0, |queue| queue.places);
-        let free = MAX_PER_RULE - self.places.load(SeqCst);
+        let taken = queues.get(&id).map_or(0, |queue| queue.places - queue.evicted.len());
+        let free = MAX_PER_RULE.saturating_sub(self.places.load(SeqCst));
         if taken >= MAX_PER_KEY.min(free.div_ceil(FAIR_SHARE)) {
-            return None;
+            queues.get_mut(&id)?.evict_for(demand.tenant)?;
         }
         self.places.fetch_add(1, SeqCst);
         let queue = queues.entry(id).or_default();
@@ -203,6 +277,27 @@ impl WaitQueues {
         (queue.next_number, queue.places) = (number + 1, queue.places + 1);
         queue.insert(number, demand);
         Some(Place { queues: self.clone(), id, number, demand })
+    }
+}
+
+/// A slot that a tenant holds.
+#[derive(Debug)]
+pub(super) struct TenantSlot {
+    queues: Arc<WaitQueues>,
+    id: QueueId,
+    tenant: Tenant,
+}
+
+impl Drop for TenantSlot {
+    fn drop(&mut self) {
+        let mut queues = self.queues.queues.lock();
+        let Some(queue) = queues.get_mut(&self.id) else { return };
+        queue.slots -= 1;
+        queue.lines.count_slot(self.tenant, false);
+        queue.wake_first();
+        if queue.is_unused() {
+            queues.remove(&self.id);
+        }
     }
 }
 
@@ -223,13 +318,13 @@ impl Place {
     /// Makes way, because this request has its turn. The next `width` waiters may try at once, which
     /// keeps a store's round trip from limiting the rate.
     pub(super) fn make_way(&self, width: u64) {
-        self.queue(|queue| queue.remove(self.number, width));
+        self.queue(|queue| queue.serve(self.number, width));
     }
 
     /// Makes way, and leaves the request's turn with the queue while it sleeps.
     pub(super) fn book(&self, turn: Box<Turn>, width: u64) {
         self.queue(|queue| {
-            queue.remove(self.number, width);
+            queue.serve(self.number, width);
             queue.booked.insert(self.number, (Waiter::new(self.demand), turn));
         });
     }
@@ -237,7 +332,10 @@ impl Place {
     /// Ends a sleep, and returns the turn that the request now has. That may not be the one that it booked.
     pub(super) fn wake_up(&self) -> Option<Box<Turn>> {
         self.queue(|queue| {
-            queue.waiters.entry(self.number).and_modify(|waiter| waiter.is_asleep = false);
+            queue
+                .waiters
+                .entry(self.number)
+                .and_modify(|waiter| (waiter.is_asleep, waiter.awaits_retry) = (false, false));
             queue.booked.remove(&self.number).map(|(_, turn)| turn)
         })
     }
@@ -250,10 +348,20 @@ impl Place {
     /// Stands in the queue again after a refusal, and returns whether it is the first there.
     pub(super) fn step_back(&self) -> bool {
         self.queue(|queue| {
+            if queue.evicted.contains(&self.number) {
+                return false;
+            }
             queue.insert(self.number, self.demand);
-            queue.front_end = queue.front_end.min(self.number);
-            queue.is_at_front(self.number)
+            queue.front.split_off(&self.number);
+            let is_first = queue.first == Some(self.number);
+            queue.waiters.entry(self.number).and_modify(|waiter| waiter.awaits_retry = is_first);
+            is_first
         })
+    }
+
+    /// Whether it has lost its place to another tenant.
+    pub(super) fn is_evicted(&self) -> bool {
+        self.queue(|queue| queue.evicted.contains(&self.number))
     }
 
     /// Ends when this request may try, or has been passed a turn.
@@ -279,7 +387,7 @@ impl Place {
                     waiter.waker = Some(cx.waker().clone());
                     return if waiter.nudged { Poll::Ready(()) } else { Poll::Pending };
                 }
-                if happened(queue) {
+                if happened(queue) || queue.evicted.contains(&self.number) {
                     return Poll::Ready(());
                 }
                 if let Some(waiter) = queue.waiters.get_mut(&self.number) {
@@ -297,9 +405,10 @@ impl Drop for Place {
         let mut queues = self.queues.queues.lock();
         self.queues.places.fetch_sub(1, SeqCst);
         let Some(queue) = queues.get_mut(&self.id) else { return };
-        queue.remove(self.number, 1);
+        queue.remove(self.number, false);
+        queue.evicted.remove(&self.number);
         queue.places -= 1;
-        if queue.places == 0 {
+        if queue.is_unused() {
             queues.remove(&self.id);
         }
     }

@@ -6,6 +6,7 @@ mod support;
 mod adaptive;
 mod backend;
 mod breaker;
+mod fair_shares;
 mod faults;
 mod in_flight;
 mod keyed;

@@ -326,6 +326,8 @@ impl Spec {
         self.forbid(&[("max_keys", self.max_keys == Some(0))], "it must be at least 1")?;
         self.anchor()?;
         self.validate_usage()?;
+        let has_no_weight = self.weights.iter().any(|(_, weight)| *weight == 0);
+        self.forbid(&[("weights", has_no_weight)], "each must be 1 or more")?;
         self.params(self.quota(), None)
     }
 
