@@ -1,11 +1,14 @@
 //! `examples/llm_proxy.rs`.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
-use axum::body::Body;
+use axum::{body::Body, middleware};
+use futures_util::stream;
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use serde_json::json;
+use tokio::sync::{Semaphore, mpsc};
+use tower_quota::RateLimitLayer;
 
 use crate::{
     client::{json_of, send_from},
@@ -13,6 +16,7 @@ use crate::{
     support::{
         eventually,
         http::{header, serve, text},
+        stores::{Kind, PATIENT, Rig},
     },
 };
 
@@ -23,52 +27,63 @@ mod example;
 everywhere!(an_estimate_is_settled_down_and_up_after_the_stream);
 
 async fn start(site: &Site) -> SocketAddr {
-    serve(example::app(|name| site.limiter(name)).unwrap()).await
+    serve(example::app(site.layer(), example::echo).unwrap()).await
 }
 
-async fn complete(server: SocketAddr, words: usize, max_tokens: Option<u32>) -> Response<Body> {
+/// Sends a prompt that is the account's name, `words` times.
+async fn complete_as(
+    server: SocketAddr,
+    [account, model]: [&str; 2],
+    words: usize,
+    max_tokens: u32,
+) -> Response<Body> {
     let request = Request::post("/v1/completions")
-        .header("authorization", "Bearer demo-key")
+        .header("authorization", format!("Bearer {account}-key"))
         .header("content-type", "application/json");
-    let body = json!({ "prompt": "word ".repeat(words), "max_tokens": max_tokens });
+    let prompt = format!("{account} ").repeat(words);
+    let body = json!({ "model": model, "prompt": prompt, "max_tokens": max_tokens });
     send_from(1, server, request, body.to_string()).await
 }
 
-/// The fields for the limit, what is left, and the time until all is back.
-fn fields<'a>(response: &'a Response<Body>, of: &str) -> [&'a str; 3] {
-    ["limit", "remaining", "reset"]
-        .map(|field| header(response, &format!("x-ratelimit-{field}-{of}")).unwrap())
+async fn complete(server: SocketAddr, words: usize, max_tokens: u32) -> Response<Body> {
+    complete_as(server, ["ann", "small"], words, max_tokens).await
+}
+
+/// What the response says is left under `rule`.
+fn left(response: &Response<Body>, rule: &str) -> u64 {
+    let field = header(response, "ratelimit").unwrap();
+    let (_, rest) = field.split_once(&format!("\"{rule}\";r=")).expect(field);
+    rest.split([';', ',']).next().unwrap().parse().unwrap()
 }
 
 /// Reads it from a request for the whole quota, which is refused once any is used, and so is charged nothing.
 async fn tokens_left(server: SocketAddr) -> u64 {
-    fields(&complete(server, 0, Some(1_000)).await, "tokens")[1].parse().unwrap()
+    left(&complete(server, 0, 1_000).await, "tokens")
 }
 
 async fn an_estimate_is_settled_down_and_up_after_the_stream(site: Site) {
     let server = start(&site).await;
-    let response = complete(server, 4, Some(496)).await;
-    assert_eq!(fields(&response, "requests"), ["20", "19", "3s"]);
-    assert_eq!(fields(&response, "tokens"), ["1000", "500", "30s"]);
-    assert_eq!(text(response).await, "word ".repeat(4));
+    let response = complete(server, 4, 500).await;
+    assert_eq!((left(&response, "requests"), left(&response, "tokens")), (59, 500));
+    assert_eq!(text(response).await, "ann ".repeat(4));
     eventually("the true cost of 8", async || tokens_left(server).await == 992).await;
 
-    let response = complete(server, 110, None).await;
-    assert_eq!(fields(&response, "tokens"), ["1000", "782", "13.08s"]);
-    assert_eq!(text(response).await, "word ".repeat(110));
+    let response = complete(server, 210, 10).await;
+    assert_eq!(left(&response, "tokens"), 982);
+    assert_eq!(text(response).await, "ann ".repeat(10));
     eventually("the true cost of 220", async || tokens_left(server).await == 772).await;
 }
 
 #[tokio::test]
 async fn a_running_stream_holds_its_estimate_and_a_hang_up_pays_for_what_was_sent() {
     let server = start(&Site::start(None)).await;
-    let mut stream = complete(server, 450, Some(450)).await.into_body();
+    let mut stream = complete(server, 450, 900).await.into_body();
     stream.frame().await.unwrap().unwrap();
 
-    let refused = complete(server, 1, Some(124)).await;
+    let refused = complete(server, 1, 125).await;
     assert_eq!((refused.status().as_u16(), header(&refused, "retry-after")), (429, Some("2")));
-    assert_eq!(fields(&refused, "tokens")[1], "100");
-    assert_eq!(fields(&refused, "requests")[1], "19", "a refused request is charged to neither");
+    assert_eq!(left(&refused, "tokens"), 100);
+    assert_eq!(left(&refused, "requests"), 59, "a refused request is charged to neither");
     let error = json!({ "message": "The quota is used up", "type": "tokens", "code": "rate_limit_exceeded" });
     assert_eq!(json_of(refused).await, json!({ "error": error }));
 
@@ -81,26 +96,99 @@ async fn a_running_stream_holds_its_estimate_and_a_hang_up_pays_for_what_was_sen
 async fn requests_have_a_limit_of_their_own() {
     let site = Site::start(None);
     let server = start(&site).await;
-    for _ in 0..20 {
-        assert_eq!(complete(server, 1, Some(0)).await.status(), 200);
+    for _ in 0..60 {
+        let response = complete(server, 1, 0).await;
+        assert_eq!(response.status(), 200);
+        text(response).await;
     }
-    let refused = complete(server, 1, Some(0)).await;
-    assert_eq!(header(&refused, "retry-after"), Some("3"));
-    assert_eq!(fields(&refused, "requests"), ["20", "0", "60s"]);
-    assert_eq!(fields(&refused, "tokens")[1], "980");
+    let refused = complete(server, 1, 0).await;
+    assert_eq!((header(&refused, "retry-after"), left(&refused, "requests")), (Some("1"), 0));
     assert_eq!(json_of(refused).await["error"]["type"], "requests");
-    site.wait(3);
-    assert_eq!(complete(server, 1, Some(0)).await.status(), 200);
+    site.wait(1);
+    assert_eq!(complete(server, 1, 0).await.status(), 200);
 }
 
 #[tokio::test]
 async fn a_wrong_key_and_a_request_that_can_never_fit_are_not_told_to_retry() {
     let server = start(&Site::start(None)).await;
-    let huge = complete(server, 1, Some(1_000)).await;
+    let huge = complete(server, 1, 1_001).await;
     assert_eq!((huge.status().as_u16(), header(&huge, "retry-after")), (429, None));
-    assert_eq!(fields(&huge, "tokens"), ["1000", "1000", "0s"]);
-    let request = Request::post("/v1/completions")
-        .header("authorization", "Bearer invented")
-        .header("content-type", "application/json");
-    assert_eq!(send_from(1, server, request, r#"{"prompt":"hi"}"#.into()).await.status(), 401);
+    assert_eq!(left(&huge, "tokens"), 1_000);
+    assert_eq!(complete_as(server, ["invented", "small"], 1, 1).await.status(), 401);
+}
+
+#[tokio::test]
+async fn two_nodes_on_redis_limit_tokens_for_each_account_and_model() {
+    let site = Site::start(Some(Kind::Redis));
+    let (one, other) = (start(&site).await, start(&site).await);
+    text(complete(one, 899, 1).await).await;
+    // Until the true cost has reached Redis, this passes and is settled at nothing.
+    eventually("the true cost", async || complete(other, 0, 101).await.status() == 429).await;
+    assert_eq!(json_of(complete(other, 0, 101).await).await["error"]["type"], "tokens");
+    for caller in [["ann", "large"], ["bob", "small"]] {
+        let response = complete_as(other, caller, 1, 101).await;
+        assert_eq!((response.status().as_u16(), left(&response, "tokens")), (200, 899));
+    }
+}
+
+#[tokio::test]
+async fn on_two_nodes_a_quiet_tenant_is_served_ahead_of_a_floods_backlog() {
+    const SLOTS: usize = 20;
+    const BACKLOG_OF_A_NODE: usize = 18;
+
+    // The upstream reports each call that it begins, and ends one for each permit.
+    let (ends, (begin, mut begun)) = (Arc::new(Semaphore::new(0)), mpsc::unbounded_channel());
+    let permits = ends.clone();
+    let upstream = move |completion: example::Completion| {
+        begin.send(completion.prompt).unwrap();
+        let permits = permits.clone();
+        stream::once(async move {
+            permits.acquire().await.unwrap().forget();
+            "done".to_owned()
+        })
+    };
+    let (rig, arrivals) = (Rig::start(Kind::Redis), Arc::new(Semaphore::new(0)));
+    let mut nodes = Vec::new();
+    for _ in 0..2 {
+        let limits = RateLimitLayer::builder().store(rig.store_in_real_time(PATIENT));
+        let arrivals = arrivals.clone();
+        let count = middleware::map_request(move |request: Request<Body>| {
+            arrivals.add_permits(1);
+            async { request }
+        });
+        nodes.push(serve(example::app(limits, upstream.clone()).unwrap().layer(count)).await);
+    }
+    let mut calls = Vec::new();
+    let mut call = async |node, account| {
+        let reply = async move { text(complete_as(node, [account, "small"], 1, 1).await).await };
+        calls.push(tokio::spawn(reply));
+        arrivals.acquire().await.unwrap().forget();
+    };
+
+    for &node in nodes.iter().cycle().take(SLOTS) {
+        call(node, "ann").await;
+        begun.recv().await.unwrap();
+    }
+    for &node in nodes.iter().cycle().take(2 * BACKLOG_OF_A_NODE) {
+        call(node, "ann").await;
+    }
+    call(nodes[0], "bob").await;
+    assert!(begun.is_empty(), "the nodes share their slots");
+
+    let mut ahead = 0;
+    loop {
+        ends.add_permits(1);
+        let next = tokio::time::timeout(PATIENT, begun.recv()).await.unwrap();
+        if next.unwrap() == "bob " {
+            break;
+        }
+        ahead += 1;
+    }
+    // In order of arrival, the whole backlog of its node would come first.
+    assert!(ahead < BACKLOG_OF_A_NODE / 2, "{ahead} of the flood went first");
+
+    ends.add_permits(calls.len());
+    for call in calls {
+        assert_eq!(call.await.unwrap(), "done");
+    }
 }
