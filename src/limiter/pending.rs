@@ -300,6 +300,10 @@ fn retry_at(check: &Check<'_>, now: u64) -> u64 {
             fastrand::u64(10..40) * MILLISECOND
         }
         _ if check.is_slot() => u64::MAX,
+        // A node knows only the ends of a shared log, so its wait may be too long.
+        _ if check.kind() == Kind::Log && check.remote().is_some() && check.next() > 0 => {
+            check.next().min(check.balance.wait.saturating_sub(BOOK_AHEAD).max(MILLISECOND))
+        }
         _ if check.books_turns() && check.balance.wait > BOOK_AHEAD => {
             check.balance.wait - BOOK_AHEAD
         }

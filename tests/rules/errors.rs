@@ -139,7 +139,7 @@ const ALONE: &str = "
     limit     | limit = '10/500ms'
     limit     | limit = '10/fortnight'
     limit     | limit = '100001/day'; algorithm = 'sliding-log'
-    max_wait  | in_flight = 2; max_wait = '1s'
+    share_by  | in_flight = 2; share_by = 'ip'
     burst     | in_flight = 2; burst = 2
     count     | in_flight = 2; count = [401]
     reset_on  | in_flight = 2; reset_on = [200]
