@@ -90,6 +90,7 @@ fn settings(mut fields: Fields) -> Result<Rules, Problem> {
     rules = fields.set(rules, "ipv6_prefix", whole, Rules::ipv6_prefix)?;
     rules = fields.set(rules, "headers", some(word::<Headers>), Rules::headers)?;
     rules = fields.set(rules, "max_keys", whole, Rules::max_keys)?;
+    rules = fields.set(rules, "max_body", size, Rules::max_body)?;
     rules.settings.exempt = fields.take("exempt", list(requests))?;
     rules.settings.priority = fields.take("priority", list(requests))?;
     fields.finish().map(|()| rules)
@@ -105,6 +106,7 @@ fn rule(mut fields: Fields) -> Result<Rule, Problem> {
     rule = fields.set(rule, "except", list(requests), each(Rule::except))?;
     rule = fields.set(rule, "key", list(parsed::<KeySource>), Rule::key)?;
     rule = fields.set(rule, "on_missing_key", word, Rule::on_missing_key)?;
+    rule = fields.set(rule, "ignore_case", plain, Rule::ignore_case)?;
     rule = fields.set(rule, "ipv4_prefix", whole, Rule::ipv4_prefix)?;
     rule = fields.set(rule, "ipv6_prefix", whole, Rule::ipv6_prefix)?;
     rule = fields.set(rule, "limit", parsed, Rule::limit)?;
@@ -143,6 +145,17 @@ fn rule(mut fields: Fields) -> Result<Rule, Problem> {
     rule = fields.set(rule, "max_keys", whole, Rule::max_keys)?;
     rule = fields.set(rule, "reveal_key", plain, Rule::reveal_key)?;
     fields.finish().map(|()| rule)
+}
+
+/// A number of bytes. A kB is 1,024 of them, so that "2 MB" is axum's limit.
+fn size(value: Value) -> Result<usize, String> {
+    let Value::String(text) = value else { return whole(value) };
+    let text = text.trim().to_ascii_lowercase();
+    let bytes =
+        [("kb", 10), ("kib", 10), ("mb", 20), ("mib", 20)].iter().find_map(|(unit, bits)| {
+            text.strip_suffix(unit)?.trim().parse::<usize>().ok()?.checked_mul(1 << bits)
+        });
+    bytes.ok_or_else(|| "write a number of bytes, or a size like \"64 kB\" or \"2 MB\"".into())
 }
 
 fn weights(value: Value) -> Result<Vec<(String, u32)>, String> {

@@ -9,6 +9,7 @@ use std::{
 };
 
 use super::{
+    body::BodyField,
     extractor::Extracted,
     source::{AsyncExtractor, KeySource, Source},
     view::RequestView,
@@ -53,6 +54,34 @@ pub fn route() -> KeySource {
 /// The token of an `Authorization: Bearer` header.
 pub fn bearer() -> KeySource {
     KeySource(Source::Bearer)
+}
+
+/// The user name of an `Authorization: Basic` header. The password is not checked.
+pub fn basic() -> KeySource {
+    KeySource(Source::Basic)
+}
+
+/// The string, number or boolean at a JSON pointer into the request's body, whatever its `Content-Type`.
+///
+/// The body is read once the rules that need no look-up have passed, up to
+/// [`max_body`](crate::Rules::max_body), and the handler gets it unchanged. It must be axum's `Body`. A
+/// request that has the field twice, or whose JSON is broken, gets a 400.
+///
+/// ```
+/// use tower_quota::{Quota, Rule, extract};
+///
+/// let rule = Rule::new("tokens", Quota::per_minute(100_000))
+///     .key([extract::bearer(), extract::json("/model")])
+///     .cost(extract::json("/max_tokens"));
+/// ```
+pub fn json(pointer: impl AsRef<str>) -> KeySource {
+    KeySource(BodyField::json(pointer.as_ref()))
+}
+
+/// A decoded field of a URL-encoded form: of the query for a GET, or else of the body, which is read as for
+/// [`json`]. As a key, `+7` and `007` are `7`, since they are to a handler that takes a number.
+pub fn form(name: impl AsRef<str>) -> KeySource {
+    KeySource(BodyField::form(name.as_ref()))
 }
 
 /// The normalised path, without the query.
@@ -100,7 +129,7 @@ pub fn from_async<F>(extract: impl Fn(&RequestView<'_>) -> F + Send + Sync + 'st
 where
     F: Future<Output: Into<Extracted>> + Send + 'static,
 {
-    KeySource(Source::Async(AsyncExtractor(Arc::new(move |request| {
+    KeySource(Source::Async(AsyncExtractor::Future(Arc::new(move |request| {
         let future = extract(request);
         Box::pin(async { future.await.into() })
     }))))

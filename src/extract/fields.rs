@@ -2,6 +2,10 @@
 
 use std::borrow::Cow;
 
+use base64::{
+    Engine, alphabet,
+    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
+};
 use http::{HeaderName, header};
 use percent_encoding::percent_decode;
 
@@ -14,12 +18,33 @@ pub(crate) fn headers<'a>(
     request.headers().get_all(name).into_iter().map(|value| value.as_bytes().trim_ascii())
 }
 
-/// The token of the first `Authorization` header. The scheme's letter case makes no difference.
 pub(crate) fn bearer<'a>(request: &RequestView<'a>) -> Option<&'a [u8]> {
+    credentials(request, b"bearer")
+}
+
+/// The user name. Its Base64 is read as leniently as any handler might read it.
+pub(crate) fn basic(request: &RequestView<'_>) -> Option<Vec<u8>> {
+    const LENIENT: GeneralPurpose = GeneralPurpose::new(
+        &alphabet::STANDARD,
+        GeneralPurposeConfig::new()
+            .with_decode_allow_trailing_bits(true)
+            .with_decode_padding_mode(DecodePaddingMode::Indifferent),
+    );
+    let mut pair = LENIENT.decode(credentials(request, b"basic")?).ok()?;
+    pair.truncate(pair.iter().position(|&byte| byte == b':').unwrap_or(pair.len()));
+    Some(pair)
+}
+
+/// What follows the scheme in the first `Authorization` header. The scheme's letter case makes no difference.
+#[inline]
+fn credentials<'a, const N: usize>(
+    request: &RequestView<'a>,
+    wanted: &[u8; N],
+) -> Option<&'a [u8]> {
     let value = request.headers().get(header::AUTHORIZATION)?.as_bytes().trim_ascii();
-    let (scheme, token) = value.split_at_checked(6)?;
+    let (scheme, token) = value.split_at_checked(N)?;
     let separated = token.first().is_some_and(u8::is_ascii_whitespace);
-    (separated && scheme.eq_ignore_ascii_case(b"bearer")).then(|| token.trim_ascii())
+    (separated && scheme.eq_ignore_ascii_case(wanted)).then(|| token.trim_ascii())
 }
 
 pub(crate) fn query<'a>(

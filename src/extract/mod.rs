@@ -1,7 +1,7 @@
 //! Where a rule takes its key from.
 //!
-//! A client can invent a header, a token, a query value or a cookie, and so get a fresh quota with
-//! each request. Pair every such key with a rule on [`ip`].
+//! A client can invent a header, a token, a query value, a cookie or a field of the body, and so get a
+//! fresh quota with each request. Pair every such key with a rule on [`ip`].
 //!
 //! ```
 //! use tower_quota::{Quota, RateLimitLayer, Rule, extract};
@@ -14,6 +14,7 @@
 //! ```
 
 pub(crate) mod address;
+pub(crate) mod body;
 mod builtin;
 mod extractor;
 pub(crate) mod fields;

@@ -6,6 +6,7 @@ use futures_util::future::BoxFuture;
 use http::{HeaderName, header};
 
 use super::{
+    body::BodyField,
     extractor::{Extracted, KeyExtractor},
     view::RequestView,
 };
@@ -34,13 +35,18 @@ impl KeySource {
         if let Source::Named(name) = &self.0 { Some(name) } else { None }
     }
 
-    /// The header that this source reads, also for a cookie, a bearer token and the host.
+    /// Whether this is a `json:` or a `form:` source.
+    pub fn reads_body(&self) -> bool {
+        self.0.body_field().is_some()
+    }
+
+    /// The header that this source reads, also for a cookie, `bearer`, `basic` and the host.
     pub fn header_name(&self) -> Option<&HeaderName> {
         static STANDARD: [HeaderName; 3] = [header::COOKIE, header::AUTHORIZATION, header::HOST];
         match &self.0 {
             Source::Header(name) => Some(name),
             Source::Cookie(_) => Some(&STANDARD[0]),
-            Source::Bearer => Some(&STANDARD[1]),
+            Source::Bearer | Source::Basic => Some(&STANDARD[1]),
             Source::Host => Some(&STANDARD[2]),
             _ => None,
         }
@@ -95,12 +101,26 @@ pub(crate) type Extractors = HashMap<String, KeySource>;
 
 type Launch = dyn Fn(&RequestView<'_>) -> BoxFuture<'static, Extracted> + Send + Sync;
 
+/// A source whose value has to be waited for.
 #[derive(Clone)]
-pub(crate) struct AsyncExtractor(pub Arc<Launch>);
+pub(crate) enum AsyncExtractor {
+    Future(Arc<Launch>),
+    Body(BodyField),
+}
+
+impl AsyncExtractor {
+    pub(crate) fn body_field(&self) -> Option<&BodyField> {
+        if let Self::Body(field) = self { Some(field) } else { None }
+    }
+}
 
 impl PartialEq for AsyncExtractor {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        match (self, other) {
+            (Self::Future(ours), Self::Future(theirs)) => Arc::ptr_eq(ours, theirs),
+            (Self::Body(ours), Self::Body(theirs)) => ours == theirs,
+            _ => false,
+        }
     }
 }
 
@@ -113,6 +133,7 @@ pub(crate) enum Source {
     Cookie(String),
     Param(String),
     Bearer,
+    Basic,
     Path,
     Route,
     Method,
@@ -139,11 +160,21 @@ impl Source {
         }
     }
 
+    pub(crate) fn body_field(&self) -> Option<&BodyField> {
+        if let Self::Async(extractor) = self { extractor.body_field() } else { None }
+    }
+
     /// Whether a client can give this source any value that it likes, and still be served.
     pub(crate) fn can_be_invented(&self) -> bool {
         matches!(
             self,
-            Self::Header(_) | Self::Query(_) | Self::Cookie(_) | Self::Param(_) | Self::Bearer
+            Self::Header(_)
+                | Self::Query(_)
+                | Self::Cookie(_)
+                | Self::Param(_)
+                | Self::Bearer
+                | Self::Basic
+                | Self::Async(AsyncExtractor::Body(_))
         )
     }
 
@@ -163,6 +194,7 @@ impl FromStr for KeySource {
             ("ip", None) => Source::Ip,
             ("global", None) => Source::Global,
             ("bearer", None) => Source::Bearer,
+            ("basic", None) => Source::Basic,
             ("path", None) => Source::Path,
             ("route", None) => Source::Route,
             ("method", None) => Source::Method,
@@ -171,10 +203,12 @@ impl FromStr for KeySource {
             ("query", Some(name)) => Source::Query(name.into()),
             ("cookie", Some(name)) => Source::Cookie(name.into()),
             ("param", Some(name)) => Source::Param(name.into()),
+            ("json", Some(pointer)) => BodyField::json(pointer),
+            ("form", Some(name)) => BodyField::form(name),
             (_, None) => Source::Named(text.trim().into()),
             _ => {
                 return Err(Error::Text(format!(
-                    "{text:?} must start with header:, query:, cookie: or param:"
+                    "{text:?} must start with header:, query:, cookie:, param:, json: or form:"
                 )));
             }
         }))
@@ -192,6 +226,8 @@ impl fmt::Display for Source {
             Self::Cookie(name) => write!(f, "cookie:{name}"),
             Self::Param(name) => write!(f, "param:{name}"),
             Self::Bearer => f.write_str("bearer"),
+            Self::Basic => f.write_str("basic"),
+            Self::Async(AsyncExtractor::Body(field)) => field.fmt(f),
             Self::Path => f.write_str("path"),
             Self::Route => f.write_str("route"),
             Self::Method => f.write_str("method"),

@@ -27,6 +27,8 @@ pub(crate) enum Part {
     Path,
     /// Text that is taken as it is sent.
     Text,
+    /// Text that a handler may read as a whole number.
+    FormValue,
     /// Whatever the user's code returns.
     Any,
 }
@@ -43,6 +45,7 @@ pub(crate) struct Keying {
     pub parts: Arc<[Part]>,
     /// Whether a request that lacks a part is counted under its address.
     pub falls_back_to_ip: bool,
+    pub ignore_case: bool,
 }
 
 /// Why a key can never be that of a request. No message shows a text key, which may be a secret.
@@ -76,6 +79,7 @@ impl Keying {
             ipv6_prefix: IPV6_PREFIX,
             parts: [Part::Any].into(),
             falls_back_to_ip: false,
+            ignore_case: false,
         }
     }
 
@@ -94,12 +98,29 @@ impl Keying {
         key
     }
 
+    /// The one spelling that this limit counts a part's text under.
+    pub(crate) fn respelled(&self, part: Part, mut key: Key) -> Key {
+        if self.ignore_case
+            && let Some(text) = key.text()
+        {
+            let folded = normal::caseless(text);
+            if folded != text {
+                key = folded[..].into();
+            }
+        }
+        let number = || str::from_utf8(key.text()?).ok()?.parse::<i128>().ok();
+        match (part == Part::FormValue).then(number).flatten() {
+            Some(number) => itoa::Buffer::new().format(number).into(),
+            None => key,
+        }
+    }
+
     /// The key of the requests that `given` names when it is read literally. So text never names an
     /// anonymous client, and a caller may pass on what a client has sent.
     #[inline(always)]
     pub(crate) fn key_for(&self, given: Key) -> Result<Key, NoClient> {
         match (&*self.parts, &given.0) {
-            ([Part::Any], Form::Global | Form::Text(_)) => Ok(given),
+            ([Part::Any], Form::Global | Form::Text(_)) if !self.ignore_case => Ok(given),
             ([Part::Any | Part::Ip], Form::Address(_)) => Ok(self.grouped(given)),
             _ => self.keys_for(given).map(|mut keys| keys.swap_remove(0)),
         }
@@ -157,7 +178,7 @@ impl Keying {
             (Part::Path, _, Some(text)) => Key::from(&*normal::path(text)),
             _ => given,
         };
-        Ok([literal].into_iter().chain(anonymous).collect())
+        Ok([self.respelled(part, literal)].into_iter().chain(anonymous).collect())
     }
 
     /// The group of an address, which may be text, and may be a range that lies within one group.

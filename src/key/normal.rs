@@ -1,4 +1,4 @@
-//! The normal forms of a path and of a host, which all their spellings share.
+//! The normal forms of a path, a host and a name, which all their spellings share.
 
 use std::borrow::Cow;
 
@@ -43,6 +43,14 @@ fn resolve(path: &str) -> Cow<'_, str> {
     match normal == path.as_bytes() {
         true => path.into(),
         false => String::from_utf8_lossy(&normal).into_owned().into(),
+    }
+}
+
+/// The text trimmed, and in lower case.
+pub(super) fn caseless(text: &[u8]) -> Vec<u8> {
+    match str::from_utf8(text) {
+        Ok(text) => text.trim().to_lowercase().into(),
+        Err(_) => text.trim_ascii().to_ascii_lowercase(),
     }
 }
 

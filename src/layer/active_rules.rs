@@ -135,6 +135,9 @@ impl ActiveRules {
         checks: &mut Checks<'a>,
     ) -> Result<(), Keyless> {
         let selector = &self.set.selectors[index as usize];
+        if !awaited.is_empty() {
+            selector.check_body(awaited)?;
+        }
         let (check, earlier) = self.push_check(index, checks);
         // A key is read and hashed once, however many rules count under it.
         let same_key = |check: &&Check<'_>| self.selector(check).key_id == selector.key_id;

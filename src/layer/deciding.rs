@@ -1,5 +1,7 @@
 //! The way to the verdict of a request that cannot be decided at once.
 
+mod reading;
+
 use std::{
     sync::Arc,
     task::{Context, Poll, ready},
@@ -17,14 +19,19 @@ use super::{
     shared::LayerRules,
 };
 use crate::{
-    extract::{Extracted, source::AsyncExtractor, view::RequestView},
+    extract::{
+        Extracted,
+        body::{self, Content},
+        source::AsyncExtractor,
+        view::RequestView,
+    },
     limiter::{Check, PendingDecision, verdict},
     response::RefusalBody,
 };
 
 type Lookups = BoxFuture<'static, Vec<(AsyncExtractor, Extracted)>>;
 
-/// The way to the verdict of a request that needs the store, a turn, or async extractors.
+/// The way to the verdict of a request that needs the store, a turn, its body, or async extractors.
 pub(super) struct Deciding {
     pub layer: Arc<LayerRules>,
     pub rules: Arc<ActiveRules>,
@@ -34,16 +41,18 @@ pub(super) struct Deciding {
 pub(super) enum Stage {
     /// The checks in hand come first, and then these extractors.
     Checking(Vec<AsyncExtractor>),
+    /// The body comes first, and then these extractors.
+    Reading(BoxFuture<'static, reading::Read>, Vec<AsyncExtractor>),
     LookingUp(Lookups),
     Passed,
 }
 
 impl Deciding {
     /// Ready once the verdict stands, with the response if that is a refusal.
-    pub(super) fn poll<B>(
+    pub(super) fn poll<B: 'static>(
         &mut self,
         pending: &mut PendingDecision,
-        request: &Request<B>,
+        request: &mut Request<B>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Response<RefusalBody>>> {
         let Self { layer, rules, stage } = self;
@@ -53,7 +62,15 @@ impl Deciding {
                     ready!(pending.poll(cx));
                     let PendingDecision { checks, now, .. } = pending;
                     if !extractors.is_empty() && !checks.iter().any(Check::refuses) {
-                        *stage = Stage::LookingUp(look_up(extractors, &rules.set.view(request)));
+                        let mut fields = extractors.iter().filter_map(AsyncExtractor::body_field);
+                        *stage = if fields.any(|field| field.needs_body(request.method())) {
+                            Stage::Reading(
+                                reading::start(layer, rules, request),
+                                std::mem::take(extractors),
+                            )
+                        } else {
+                            Stage::LookingUp(look_up(extractors, &rules.set.view(request), Ok(&[])))
+                        };
                     } else if let Some(denial) = verdict::conclude(checks, *now) {
                         let view = rules.set.view(request);
                         return Poll::Ready(Some(refuse::refusal(
@@ -62,6 +79,12 @@ impl Deciding {
                     } else {
                         *stage = Stage::Passed;
                     }
+                }
+                Stage::Reading(reading, extractors) => {
+                    let mut read = ready!(reading.poll_unpin(cx));
+                    read.restore(request);
+                    let view = rules.set.view(request);
+                    *stage = Stage::LookingUp(look_up(extractors, &view, read.content.as_deref()));
                 }
                 Stage::LookingUp(lookups) => {
                     let awaited = ready!(lookups.poll_unpin(cx));
@@ -82,11 +105,26 @@ impl Deciding {
 }
 
 /// Runs each of `extractors` once, however many rules have it.
-pub(super) fn look_up(extractors: &[AsyncExtractor], request: &RequestView<'_>) -> Lookups {
+pub(super) fn look_up(
+    extractors: &[AsyncExtractor],
+    request: &RequestView<'_>,
+    content: Content<'_>,
+) -> Lookups {
     let distinct = (0..).zip(extractors).filter(|&(index, one)| !extractors[..index].contains(one));
-    let launched = distinct.map(|(_, one)| {
-        let one = one.clone();
-        one.0(request).map(|extracted| (one, extracted))
-    });
-    Box::pin(join_all(launched))
+    let (mut launched, mut fields) = (Vec::new(), Vec::new());
+    for (_, one) in distinct {
+        match one {
+            AsyncExtractor::Body(field) => fields.push(field),
+            AsyncExtractor::Future(launch) => {
+                let one = one.clone();
+                launched.push(launch(request).map(|extracted| (one, extracted)));
+            }
+        }
+    }
+    let values = body::read(&fields, request, content);
+    let read: Vec<_> = fields.into_iter().cloned().map(AsyncExtractor::Body).zip(values).collect();
+    Box::pin(join_all(launched).map(|mut awaited| {
+        awaited.extend(read);
+        awaited
+    }))
 }

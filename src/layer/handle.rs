@@ -2,16 +2,19 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
+use bytes::Bytes;
 use futures_util::{Stream, future::join_all};
 use http::Request;
 
 use super::{
     active_rules::{ActiveRules, Checks},
+    deciding::look_up,
     shared::{OnRefusal, Shared},
 };
 use crate::{
     decision::{Responder, Verdict},
     error::Error,
+    extract::body::unreadable,
     limiter::{self, BlockedClient, Check, Limiter, Offender},
     response::{Callback, http::forbid_caching},
     rule::{Explanation, Rules},
@@ -90,7 +93,7 @@ impl Handle {
     }
 
     /// Where the caller of `request` stands under each rule that can apply to it, whatever the path and the
-    /// method. Nothing is charged. A rule whose key needs a path is left out.
+    /// method. Nothing is charged. A rule whose key needs a path or a body is left out.
     pub fn peek_request<B>(
         &self,
         request: &Request<B>,
@@ -109,14 +112,33 @@ impl Handle {
     }
 
     /// Which rules apply to `request` and why the others do not, with each one's key, quota and cost. Nothing
-    /// is charged, and the store is not asked.
+    /// is charged, and the store is not asked. The body is taken to be empty.
     pub fn explain<B>(
         &self,
         request: &Request<B>,
     ) -> impl Future<Output = Explanation> + Send + use<B> {
+        self.explain_with_body(request, Bytes::new())
+    }
+
+    /// Like [`explain`](Self::explain), with `body` for the rules that have `json:` or `form:` sources.
+    pub fn explain_with_body<B, C: Into<Bytes>>(
+        &self,
+        request: &Request<B>,
+        body: C,
+    ) -> impl Future<Output = Explanation> + Send + use<B, C> {
+        let body: Bytes = body.into();
         let (rules, request) = (self.0.rules.load_full(), head_of(request));
         async move {
-            let awaited = rules.set.look_up_all(&request).await;
+            let lookups = {
+                let view = rules.set.view(&request);
+                let refusal = unreadable(view.headers(), body.len() as u64, rules.set.max_body);
+                look_up(
+                    &rules.set.all_lookups(&view),
+                    &view,
+                    refusal.as_ref().map_or(Ok(&body), Err),
+                )
+            };
+            let awaited = lookups.await;
             let names = rules.limits().map(|limit| (&**limit.name(), limit.is_shadow()));
             rules.set.explain(
                 &rules.set.view(&request),
@@ -189,7 +211,7 @@ async fn checks_of_caller(rules: &ActiveRules, request: &Request<()>) -> Vec<Che
     };
     let extractors: Vec<_> =
         applying.iter().flat_map(|&index| &rules.set.selectors[index].awaits).cloned().collect();
-    let lookups = super::deciding::look_up(&extractors, &rules.set.view(request));
+    let lookups = look_up(&extractors, &rules.set.view(request), Ok(&[]));
     let awaited = lookups.await;
     let (view, now, mut checks) = (rules.set.view(request), rules.clock.read(), Checks::new());
     for index in applying {

@@ -57,6 +57,7 @@ pub(crate) struct Shared {
     pub(super) may_refuse_inside: AtomicBool,
     pub(super) warned_of_upgrade: AtomicBool,
     pub(super) warned_of_preflight: AtomicBool,
+    pub(super) logged_body_type: AtomicBool,
     pub(super) observer: Arc<Observer>,
     pub(super) reloads: Mutex<Reloads>,
     /// When a request next does some upkeep; `u64::MAX` while there is none to do.
@@ -93,6 +94,7 @@ impl Shared {
             may_refuse_inside: false.into(),
             warned_of_upgrade: false.into(),
             warned_of_preflight: false.into(),
+            logged_body_type: false.into(),
             observer,
             reloads: Reloads {
                 registry,

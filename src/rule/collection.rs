@@ -36,6 +36,7 @@ pub(crate) struct Settings {
     pub ipv6_prefix: Option<u8>,
     pub headers: Option<HeaderFamilies>,
     pub max_keys: Option<usize>,
+    pub max_body: Option<usize>,
 }
 
 /// The setters that `Rules` and the layer's builder share, given the path to their `Settings`.
@@ -88,6 +89,13 @@ macro_rules! settings_setters {
         /// Caps the keys held for each rule that has no cap of its own; a million by default.
         pub fn max_keys(mut self, max_keys: usize) -> Self {
             self.$($settings).+.max_keys = Some(max_keys);
+            self
+        }
+
+        /// Caps the bytes of a body that are read for `json:` and `form:` sources; 2 MB by default. A request
+        /// with more gets a 413, if a rule needs its body.
+        pub fn max_body(mut self, bytes: usize) -> Self {
+            self.$($settings).+.max_body = Some(bytes);
             self
         }
     };
@@ -186,6 +194,7 @@ impl Settings {
             ipv6_prefix: self.ipv6_prefix.or(base.ipv6_prefix),
             headers: self.headers.or(base.headers),
             max_keys: self.max_keys.or(base.max_keys),
+            max_body: self.max_body.or(base.max_body),
         }
     }
 }

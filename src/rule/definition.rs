@@ -66,6 +66,7 @@ pub struct Rule {
     pub(super) except: Vec<Match>,
     pub(super) key: Option<KeySource>,
     pub(super) on_missing_key: OnMissingKey,
+    pub(super) ignore_case: bool,
     pub(super) ipv4_prefix: Option<u8>,
     pub(super) ipv6_prefix: Option<u8>,
     pub(super) cost: Option<Cost>,
@@ -95,6 +96,7 @@ impl Rule {
             except: Vec::new(),
             key: None,
             on_missing_key: OnMissingKey::default(),
+            ignore_case: false,
             ipv4_prefix: None,
             ipv6_prefix: None,
             cost: None,
@@ -144,6 +146,13 @@ impl Rule {
     /// Sets what happens to a request that has no key.
     pub fn on_missing_key(mut self, policy: OnMissingKey) -> Self {
         self.on_missing_key = policy;
+        self
+    }
+
+    /// Trims the key and compares it without letter case, as a login does with a user's name. That also holds for
+    /// the keys in `overrides`, and for those given to the rule's [limiter](crate::Handle::limiter).
+    pub fn ignore_case(mut self, ignore: bool) -> Self {
+        self.ignore_case = ignore;
         self
     }
 

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, ops::Range, time::SystemTime};
 
-use http::{Request, StatusCode};
+use http::StatusCode;
 
 use super::{
     fit::Fit,
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     algorithm::Anchor,
-    extract::{Extracted, source::AsyncExtractor, view::RequestView},
+    extract::{source::AsyncExtractor, view::RequestView},
     key::Key,
     quota::Quota,
 };
@@ -74,29 +74,16 @@ pub enum Effect {
 type QuotaAndPeriod = (Option<Quota>, Option<Range<SystemTime>>);
 
 impl RuleSet {
-    /// Starts every look-up that `explain` can need. The future does not borrow the request.
-    pub(crate) fn look_up_all<B>(
-        &self,
-        request: &Request<B>,
-    ) -> impl Future<Output = Vec<(AsyncExtractor, Extracted)>> + Send + use<B> {
-        let view = self.view(request);
-        let matching = self.selectors.iter().filter(|selector| selector.applies(&view));
+    /// Every look-up that `explain` can need.
+    pub(crate) fn all_lookups(&self, request: &RequestView<'_>) -> Vec<AsyncExtractor> {
+        let matching = self.selectors.iter().filter(|selector| selector.applies(request));
         let exempt_and_priority = self
             .exempt_and_priority
             .exempt
             .lookups
             .iter()
             .chain(&self.exempt_and_priority.priority.lookups);
-        let extractors =
-            distinct(matching.flat_map(|selector| &selector.awaits).chain(exempt_and_priority));
-        let started: Vec<_> = extractors.iter().map(|extractor| extractor.0(&view)).collect();
-        async move {
-            let mut awaited = Vec::new();
-            for (extractor, future) in extractors.into_iter().zip(started) {
-                awaited.push((extractor, future.await));
-            }
-            awaited
-        }
+        distinct(matching.flat_map(|selector| &selector.awaits).chain(exempt_and_priority))
     }
 
     /// `rules` has each rule's name, and whether it is a shadow. `terms` is given a rule's index, the
@@ -111,10 +98,15 @@ impl RuleSet {
         let exempt = self.exempt_and_priority.exempt.favour(request, awaited);
         let effect = |index, name, selector: &Selector| {
             let exemption = exempt.then(|| "the request is exempt".to_owned());
-            if let Some(reason) = exemption.or_else(|| mismatch(selector, request, awaited)) {
+            let is_read =
+                selector.applies(request) && !self.exempt_and_priority.exempt.favour(request, &[]);
+            let body = if is_read { selector.check_body(awaited) } else { Ok(()) };
+            if body.is_ok()
+                && let Some(reason) = exemption.or_else(|| mismatch(selector, request, awaited))
+            {
                 return Effect::Skipped(reason);
             }
-            let key = selector.key(request, awaited);
+            let key = body.and_then(|()| selector.key(request, awaited));
             match key.and_then(|key| Ok((key, selector.plan(request, awaited)?))) {
                 Ok((key, plan)) => {
                     let anchor = selector.anchor(request, awaited);

@@ -30,6 +30,7 @@ impl KeyReader {
         parts: Vec<Reader>,
         on_missing_key: OnMissingKey,
         (ipv4_prefix, ipv6_prefix): (u8, u8),
+        ignore_case: bool,
     ) -> Self {
         let keying = Keying {
             form: written.to_string(),
@@ -38,6 +39,7 @@ impl KeyReader {
             ipv6_prefix,
             parts: parts.iter().map(Reader::part).collect(),
             falls_back_to_ip: on_missing_key == OnMissingKey::Ip,
+            ignore_case,
         };
         let has_cookie = parts.iter().any(|part| matches!(part.source, Source::Cookie(_)));
         Self { parts: parts.into(), on_missing_key, has_cookie, keying }
@@ -46,8 +48,8 @@ impl KeyReader {
     /// A text that two rules share only if they get the same key from every request.
     pub(super) fn identity(&self) -> String {
         let parts: Vec<_> = self.parts.iter().map(Reader::identity).collect();
-        let Keying { ipv4_prefix, ipv6_prefix, .. } = self.keying;
-        format!("{parts:?} {:?} {ipv4_prefix} {ipv6_prefix}", self.on_missing_key)
+        let Keying { ipv4_prefix, ipv6_prefix, ignore_case, .. } = self.keying;
+        format!("{parts:?} {:?} {ipv4_prefix} {ipv6_prefix} {ignore_case}", self.on_missing_key)
     }
 
     #[inline(always)]
@@ -67,7 +69,7 @@ impl KeyReader {
         let (mut joiner, mut keys) = (Joiner::default(), 1usize);
         for part in &self.parts {
             joiner.push(&self.part(part, request, awaited)?);
-            keys = keys.saturating_mul(1 + part.read_others(request).len());
+            keys = keys.saturating_mul(1 + self.others(part, request).len());
         }
         if keys > MAX_KEYS {
             let message = "the request repeats too many cookies with different values";
@@ -82,18 +84,33 @@ impl KeyReader {
         awaited: &Awaited,
     ) -> Vec<Key> {
         if let [only] = &*self.parts {
-            return only.read_others(request);
+            return self.others(only, request);
         }
-        if self.parts.iter().all(|part| part.read_others(request).is_empty()) {
+        if self.parts.iter().all(|part| self.others(part, request).is_empty()) {
             return Vec::new();
         }
         let mut lists = vec![Vec::new()];
         for part in &self.parts {
             let Ok(first) = self.part(part, request, awaited) else { return Vec::new() };
-            let values = [vec![first], part.read_others(request)].concat();
+            let values = [vec![first], self.others(part, request)].concat();
             lists = Key::combine(&lists, &values).take(MAX_KEYS).collect();
         }
         lists.into_iter().skip(1).map(Key::join).collect()
+    }
+
+    /// The values after the first of a part that has several, each spelling once.
+    fn others(&self, part: &Reader, request: &RequestView<'_>) -> Vec<Key> {
+        let others = part.read_others(request);
+        if others.is_empty() || !self.keying.ignore_case {
+            return others;
+        }
+        let (first, mut distinct) = (self.part(part, request, &[]).ok(), Vec::new());
+        for key in others.into_iter().map(|key| self.keying.respelled(part.part(), key)) {
+            if first.as_ref() != Some(&key) && !distinct.contains(&key) {
+                distinct.push(key);
+            }
+        }
+        distinct
     }
 
     fn part(
@@ -117,7 +134,9 @@ impl KeyReader {
         if matches!(part.source, Source::Ip) {
             key.set(Key(Form::Address(self.address(request)?)));
             return Ok(());
-        } else if let Some(text @ [_, ..]) = part.borrow(request) {
+        } else if !self.keying.ignore_case
+            && let Some(text @ [_, ..]) = part.borrow(request)
+        {
             key.set_text(text);
             return Ok(());
         }
@@ -135,6 +154,9 @@ impl KeyReader {
         match part.read(request, awaited) {
             Extracted::Key(Key(Form::Address(network))) => {
                 key.set(Key(Form::Address(self.keying.group(network))))
+            }
+            Extracted::Key(read) if self.keying.ignore_case || part.lookup().is_some() => {
+                key.set(self.keying.respelled(part.part(), read))
             }
             Extracted::Key(read) => key.set(read),
             other => key.set(found(other)?.map_or_else(|| self.missing(part, request), Ok)?),

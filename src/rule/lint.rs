@@ -100,7 +100,7 @@ fn invented_cost((rule, selector): (&Rule, &Selector)) -> Option<Lint> {
          whose work is more than that says, or take the cost from an extractor",
         reader.written
     );
-    reader.source.can_be_invented().then(|| Lint {
+    (reader.source.can_be_invented() && rule.settle_from.is_none()).then(|| Lint {
         rule: rule.name().into(),
         kind: LintKind::InventedCost,
         message,

@@ -101,7 +101,7 @@ impl Matcher {
         }
         for KeySource(source) in &written.has {
             let readers = Reader::all(source, context).map_err(blame("has"))?;
-            tests.extend(readers.into_iter().map(Test::Has));
+            tests.extend(readers.into_iter().map(Reader::for_presence).map(Test::Has));
         }
         for (KeySource(source), globs) in &written.globs {
             if globs.is_empty() {

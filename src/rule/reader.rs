@@ -50,9 +50,10 @@ impl Reader {
     pub(super) fn all(source: &Source, context: Context<'_>) -> Result<Vec<Self>, String> {
         let mut readers = Vec::with_capacity(source.parts().len());
         for part in source.parts() {
-            // An extractor that is registered as `path` or `bearer` comes before the built-in.
-            let registered = matches!(part, Source::Named(_) | Source::Path | Source::Bearer)
-                .then(|| context.extractors?.get(&part.to_string()));
+            // An extractor that is registered as `path`, `bearer` or `basic` comes before the built-in.
+            let registered =
+                matches!(part, Source::Named(_) | Source::Path | Source::Bearer | Source::Basic)
+                    .then(|| context.extractors?.get(&part.to_string()));
             let resolved = registered.flatten().map_or(part, |KeySource(source)| source);
             for source in resolved.parts() {
                 readers.push(Self::new(source, part.to_string(), context)?);
@@ -76,7 +77,8 @@ impl Reader {
         match source {
             Source::Named(name) if context.extractors.is_some() => Err(format!(
                 "{name:?} is not one of ip, global, header:NAME, query:NAME, cookie:NAME, param:NAME, \
-                 bearer, path, route, method and host, and no extractor is registered under that name"
+                 json:/POINTER, form:NAME, bearer, basic, path, route, method and host, and no extractor is \
+                 registered under that name"
             )),
             Source::Invalid(problem) => Err(problem.clone()),
             Source::Query(name) | Source::Cookie(name) if name.is_empty() => {
@@ -97,7 +99,7 @@ impl Reader {
     pub(super) fn identity(&self) -> String {
         let code: *const () = match &self.source {
             Source::Custom(extractor) => Arc::as_ptr(extractor).cast(),
-            Source::Async(extractor) => Arc::as_ptr(&extractor.0).cast(),
+            Source::Async(AsyncExtractor::Future(launch)) => Arc::as_ptr(launch).cast(),
             _ => self.paths.as_ref().map_or(std::ptr::null(), |paths| Arc::as_ptr(paths).cast()),
         };
         format!("{} {code:p}", self.source)
@@ -105,7 +107,9 @@ impl Reader {
 
     /// What this source yields, as a part of a key.
     pub(super) fn part(&self) -> Part {
-        match self.source {
+        match &self.source {
+            Source::Async(AsyncExtractor::Body(field)) if field.is_form() => Part::FormValue,
+            Source::Async(AsyncExtractor::Body(_)) => Part::Text,
             Source::Ip => Part::Ip,
             Source::Global => Part::Global,
             Source::Method => Part::Method,
@@ -116,9 +120,18 @@ impl Reader {
         }
     }
 
-    /// Whether the value comes from the path or the method.
+    /// Whether the value comes from the path, the method or the body.
     pub(super) fn is_about_the_target(&self) -> bool {
         matches!(self.source, Source::Param(_) | Source::Route | Source::Path | Source::Method)
+            || self.source.body_field().is_some()
+    }
+
+    /// This reader for `has`, to which any JSON value but `null` is one.
+    pub(super) fn for_presence(mut self) -> Self {
+        if let Source::Async(AsyncExtractor::Body(field)) = &mut self.source {
+            field.is_presence = true;
+        }
+        self
     }
 
     pub(super) fn lookup(&self) -> Option<&AsyncExtractor> {
@@ -131,6 +144,7 @@ impl Reader {
             Source::Ip => request.client_ip().into(),
             Source::Global => Key::GLOBAL.into(),
             Source::Header(_) | Source::Bearer => text(self.borrow(request)),
+            Source::Basic => text(fields::basic(request).as_deref()),
             Source::Host => text(Some(request.host().as_bytes())),
             Source::Query(name) => query(request, name),
             Source::Cookie(name) => match distinct_cookies(request, name).as_slice() {
@@ -236,7 +250,10 @@ fn text(bytes: Option<&[u8]>) -> Extracted {
     }
 }
 
-fn result_of<'a>(extractor: &AsyncExtractor, awaited: &'a Awaited) -> Option<&'a Extracted> {
+pub(super) fn result_of<'a>(
+    extractor: &AsyncExtractor,
+    awaited: &'a Awaited,
+) -> Option<&'a Extracted> {
     awaited.iter().find(|(done, _)| done == extractor).map(|(_, extracted)| extracted)
 }
 

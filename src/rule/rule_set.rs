@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     error::Error,
-    extract::{address::Resolver, source::Extractors, view::RequestView},
+    extract::{address::Resolver, body::MAX_BODY, source::Extractors, view::RequestView},
     limiter::Spec,
 };
 
@@ -37,6 +37,7 @@ pub(crate) struct RuleSet {
     /// One for each rule, in the order in which they were written.
     pub selectors: Vec<Selector>,
     pub families: HeaderFamilies,
+    pub max_body: usize,
     /// Every rule's index, for a set that has no `index`.
     all: Vec<u32>,
     index: Option<Index>,
@@ -85,6 +86,9 @@ impl RuleSet {
         if settings.max_keys == Some(0) {
             return Err(Error::setting("max_keys", "it must be at least 1"));
         }
+        if settings.max_body == Some(0) {
+            return Err(Error::setting("max_body", "it must be at least 1"));
+        }
         let families = settings.headers.unwrap_or_default();
         families.check().map_err(|problem| Error::setting("headers", problem))?;
         let mut names = HashSet::new();
@@ -110,6 +114,7 @@ impl RuleSet {
         Ok(Self {
             selectors: selectors.collect::<Result<_, _>>()?,
             families,
+            max_body: settings.max_body.unwrap_or(MAX_BODY),
             all: (0..rules.list.len() as u32).collect(),
             index: None,
             exempt_and_priority,

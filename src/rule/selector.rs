@@ -14,7 +14,7 @@ use super::{
     key_reader::{KeyReader, found},
     matcher::{Matcher, Matchers, distinct},
     quota_fn::QuotaFn,
-    reader::{Awaited, Context, Reader},
+    reader::{Awaited, Context, Reader, result_of},
     rejection::Keyless,
     reply::Canned,
 };
@@ -22,6 +22,7 @@ use crate::{
     algorithm::{Anchor, Kind, NotAnAnchor},
     error::Error,
     extract::{
+        Extracted,
         source::{AsyncExtractor, Extractors, KeySource, Source},
         view::RequestView,
     },
@@ -89,11 +90,11 @@ impl Selector {
             .map_err(|(field, problem)| spec.error(field, problem))?;
         let KeySource(written) = &rule.key_source();
         let parts = Reader::all(written, context).map_err(blame("key"))?;
-        let key = KeyReader::new(written, parts, rule.on_missing_key, prefixes);
+        let key = KeyReader::new(written, parts, rule.on_missing_key, prefixes, rule.ignore_case);
 
         let tenant = rule.share_by.as_ref().map(|KeySource(written)| {
             let parts = Reader::all(written, context).map_err(blame("share_by"))?;
-            Ok(KeyReader::new(written, parts, rule.on_missing_key, prefixes))
+            Ok(KeyReader::new(written, parts, rule.on_missing_key, prefixes, false))
         });
         let tenant = tenant.transpose()?;
         let settle_from = match &rule.settle_from {
@@ -190,6 +191,16 @@ impl Selector {
 
     fn meets_conditions(&self, request: &RequestView<'_>, awaited: &Awaited) -> bool {
         self.when.limit(request, awaited) && !self.except.favour(request, awaited)
+    }
+
+    /// Refuses a request with a field of its body that the rule needs and cannot read. Taken as missing, the field
+    /// would get past a condition or a cost.
+    pub(crate) fn check_body(&self, awaited: &Awaited) -> Result<(), Keyless> {
+        let fields = self.awaits.iter().filter(|extractor| extractor.body_field().is_some());
+        fields.filter_map(|field| result_of(field, awaited)).try_for_each(|value| match value {
+            Extracted::Refuse(status, message) => Err(Keyless::rejected(*status, message.clone())),
+            _ => Ok(()),
+        })
     }
 
     pub(crate) fn key(&self, request: &RequestView<'_>, awaited: &Awaited) -> Result<Key, Keyless> {
