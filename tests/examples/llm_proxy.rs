@@ -136,11 +136,11 @@ async fn on_two_nodes_a_quiet_tenant_is_served_ahead_of_a_floods_backlog() {
     const SLOTS: usize = 20;
     const BACKLOG_OF_A_NODE: usize = 18;
 
-    // The upstream reports each call that it begins, and ends one for each permit.
+    // The upstream reports each call that it begins, with its node, and ends one for each permit.
     let (ends, (begin, mut begun)) = (Arc::new(Semaphore::new(0)), mpsc::unbounded_channel());
     let permits = ends.clone();
-    let upstream = move |completion: example::Completion| {
-        begin.send(completion.prompt).unwrap();
+    let upstream = move |node: usize, completion: example::Completion| {
+        begin.send((node, completion.prompt)).unwrap();
         let permits = permits.clone();
         stream::once(async move {
             permits.acquire().await.unwrap().forget();
@@ -149,14 +149,16 @@ async fn on_two_nodes_a_quiet_tenant_is_served_ahead_of_a_floods_backlog() {
     };
     let (rig, arrivals) = (Rig::start(Kind::Redis), Arc::new(Semaphore::new(0)));
     let mut nodes = Vec::new();
-    for _ in 0..2 {
+    for node in 0..2 {
+        let upstream = upstream.clone();
+        let upstream = move |completion| upstream(node, completion);
         let limits = RateLimitLayer::builder().store(rig.store_in_real_time(PATIENT));
         let arrivals = arrivals.clone();
         let count = middleware::map_request(move |request: Request<Body>| {
             arrivals.add_permits(1);
             async { request }
         });
-        nodes.push(serve(example::app(limits, upstream.clone()).unwrap().layer(count)).await);
+        nodes.push(serve(example::app(limits, upstream).unwrap().layer(count)).await);
     }
     let mut calls = Vec::new();
     let mut call = async |node, account| {
@@ -175,17 +177,19 @@ async fn on_two_nodes_a_quiet_tenant_is_served_ahead_of_a_floods_backlog() {
     call(nodes[0], "bob").await;
     assert!(begun.is_empty(), "the nodes share their slots");
 
-    let mut ahead = 0;
+    let mut ahead = Vec::new();
     loop {
         ends.add_permits(1);
         let next = tokio::time::timeout(PATIENT, begun.recv()).await.unwrap();
-        if next.unwrap() == "bob " {
-            break;
+        match next.unwrap() {
+            (_, prompt) if prompt == "bob " => break,
+            (node, _) => ahead.push(node),
         }
-        ahead += 1;
     }
-    // In order of arrival, the whole backlog of its node would come first.
-    assert!(ahead < BACKLOG_OF_A_NODE / 2, "{ahead} of the flood went first");
+    // In order of arrival, the whole backlog of its node would come first. Turns are taken within a node, so
+    // the other one may win some slots meanwhile.
+    let of_its_node = ahead.iter().filter(|&&node| node == 0).count();
+    assert!(of_its_node < BACKLOG_OF_A_NODE / 2, "the flood went first on the nodes {ahead:?}");
 
     ends.add_permits(calls.len());
     for call in calls {
