@@ -121,6 +121,7 @@ mod manual {
         Accounting: "../docs/accounting.md",
         Algorithms: "../docs/algorithms.md",
         Billing: "../docs/billing.md",
+        Gateways: "../docs/gateways.md",
         Guide: "../docs/guide.md",
         Migrating: "../docs/migrating.md",
         Operating: "../docs/operating.md",

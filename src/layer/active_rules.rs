@@ -41,7 +41,7 @@ pub(super) struct ActiveRules {
     /// One for each of the set's selectors.
     pub rules: Vec<ActiveRule>,
     pub clock: Clock,
-    /// Whether any rule [reads the response](Selector::reads_response).
+    /// Whether any rule [reads the response](Selector::reads_response), or charges an estimate.
     pub has_response_rules: bool,
     policies: Policies,
 }
@@ -69,14 +69,17 @@ impl ActiveRules {
             let text = (!spec.shadow && spec.kind() != Kind::Breaker)
                 .then(|| RuleText::new(&limit, set.families));
             rules.push(ActiveRule {
-                plain_cost: selector.fixed_cost.filter(|&cost| !limit.needs_terms(cost)),
+                plain_cost: selector
+                    .fixed_cost
+                    .filter(|&cost| !selector.is_estimate && !limit.needs_terms(cost)),
                 limit,
                 text,
                 has_reserve: spec.reserve > 0.0,
                 problem: OnceLock::new(),
             });
         }
-        let has_response_rules = set.selectors.iter().any(Selector::reads_response);
+        let has_response_rules =
+            set.selectors.iter().any(|it| it.reads_response() || it.is_estimate);
         Ok(Self { set, rules, clock, has_response_rules, policies: Policies::default() })
     }
 
@@ -223,7 +226,7 @@ impl ActiveRules {
             quota: selector.quota(request),
             anchor: selector.anchor(request, awaited),
             priority: rule.has_reserve && self.set.priority(request, awaited),
-            is_estimate: false,
+            is_estimate: selector.is_estimate,
             max_wait: None,
         };
         check.set_terms(terms, now);

@@ -5,10 +5,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use http::Request;
 
 use super::{
-    active_rules::ActiveRules,
-    charges::{Charges, is_estimate},
-    hold::Hold,
-    shared::LayerRules,
+    active_rules::ActiveRules, charges::Charges, hold::Hold, shared::LayerRules,
     upgrade::InFlightSlot,
 };
 use crate::{
@@ -65,19 +62,18 @@ pub(super) fn admit<B>(
         for_handler.verdict = Some(verdict::verdict(checks));
     }
     let mut awaits_response = !checks.is_empty() && shared.may_refuse_inside.load(Relaxed);
-    let mut has_estimate = false;
     for check in checks.iter_mut() {
         check.commit(now);
         awaits_response |= check.awaits_end();
-        has_estimate |= is_estimate(rules.selector(check), check);
     }
     if rules.has_response_rules {
         awaits_response |= checks.iter().any(|check| rules.selector(check).reads_response());
-    }
-    if awaits_response || has_estimate {
-        if has_estimate {
+        if checks.iter().any(|check| rules.selector(check).is_estimate) {
             for_handler.charges = Charges::take(request, rules, checks);
+            awaits_response = true;
         }
+    }
+    if awaits_response {
         for_handler.slot = InFlightSlot::take(request, checks);
         admission.hold = Hold::new(
             checks,

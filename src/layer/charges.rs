@@ -15,10 +15,7 @@ use http::{HeaderMap, HeaderName, Request};
 use parking_lot::Mutex;
 
 use super::active_rules::ActiveRules;
-use crate::{
-    limiter::{Check, End, OwnedChecks},
-    rule::Selector,
-};
+use crate::limiter::{Check, End, OwnedChecks};
 
 /// A larger cost counts as this. It is above every quota, and far from overflowing.
 const MAX_COST: u64 = 1 << 53;
@@ -103,7 +100,7 @@ impl Charges {
         let mut own = Vec::new();
         for checks in checks.chunk_by_mut(|one, other| one.label == other.label) {
             let first = &checks[0];
-            if is_estimate(rules.selector(first), first) {
+            if rules.selector(first).is_estimate {
                 let (rule, label) = (first.limit().name().clone(), first.label);
                 let held = checks.iter_mut().filter(|check| check.is_held());
                 let checks: OwnedChecks = held.map(Check::detach_charge).collect();
@@ -125,12 +122,6 @@ impl Charges {
         let layers = std::iter::successors(Some(self), |it| Some(&it.0.as_ref()?.outer));
         layers.flat_map(Self::own)
     }
-}
-
-/// Whether a true cost may replace what the check charges.
-#[inline(always)]
-pub(super) fn is_estimate(selector: &Selector, check: &Check<'_>) -> bool {
-    selector.settle_from.is_some() || (selector.fixed_cost != Some(1) && !check.is_slot())
 }
 
 impl Estimate {
@@ -193,7 +184,7 @@ impl Estimate {
             let mut checks = std::mem::take(&mut state.checks);
             // Settling may run the user's `on_threshold`.
             drop(state);
-            checks.iter_mut().for_each(|check| check.settle(cost, end));
+            checks.iter_mut().for_each(|check| check.settle_estimate(cost, end));
         }
         output
     }

@@ -284,15 +284,7 @@ fn end_of(ending: Ending) -> End {
 
 /// Makes what the check says is left agree with the true cost, if that is known.
 fn show_true_cost(check: &mut Check<'_>, estimate: &Estimate) {
-    let Some(cost) = estimate.true_cost().filter(|_| check.is_visible()) else { return };
-    let Some(more) = cost.checked_sub(check.cost()).filter(|&more| more > 0) else {
-        return check.note_refund(check.cost() - cost);
-    };
-    // A check takes on a lower balance only with a refusal, which is then withdrawn.
-    let mut decision = check.decision();
-    decision.remaining = decision.remaining.saturating_sub(more);
-    check.refuse_as(&decision);
-    check.give_back();
+    estimate.true_cost().into_iter().for_each(|cost| check.note_true_cost(cost));
 }
 
 impl fmt::Debug for Hold {

@@ -556,6 +556,13 @@ impl<'a> Check<'a> {
         self.balance.remaining = remaining.min(self.params().burst.max(self.balance.remaining));
     }
 
+    /// Counts `cost` as used, in place of what was charged.
+    pub(crate) fn note_true_cost(&mut self, cost: u64) {
+        self.note_refund(self.cost.saturating_sub(cost));
+        self.balance.remaining =
+            self.balance.remaining.saturating_sub(cost.saturating_sub(self.cost));
+    }
+
     /// Shows the refusal that another check of its rule has met.
     pub(crate) fn refuse_as(&mut self, decision: &Decision) {
         let overage = self.params().overage;

@@ -3,12 +3,7 @@
 use std::{fmt, time::Duration};
 
 use super::{check::Check, reservation::End};
-use crate::{
-    algorithm::Kind,
-    clock::Now,
-    decision::Decision,
-    remote::{Payment, SharedSlot},
-};
+use crate::{algorithm::Kind, clock::Now, decision::Decision, remote::SharedSlot};
 
 /// A check that passed. Dropping it keeps the charge.
 ///
@@ -65,14 +60,7 @@ impl Permit {
     /// [`refund`](Self::refund). A higher one is charged even if that leaves a debt. It does not wait, and can
     /// be called from `Drop`.
     pub fn settle(mut self, actual: u64) {
-        let check = &mut self.0;
-        // A lease has only the tokens that were prefetched, so any more go to the store as a late charge.
-        let more = actual.saturating_sub(check.cost);
-        let is_late = more > 0 && matches!(check.payment(), Some(Payment::Lease));
-        check.settle(if is_late { check.cost } else { actual }, End::Succeeded);
-        if is_late {
-            self.0.charge_late(more);
-        }
+        self.0.settle_estimate(actual, End::Succeeded);
     }
 
     /// Reports to a breaker or an adaptive limit that the work succeeded.

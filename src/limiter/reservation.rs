@@ -97,6 +97,17 @@ impl Check<'_> {
         }
     }
 
+    /// Ends the charge at its true cost, which may be higher.
+    pub(crate) fn settle_estimate(&mut self, actual: u64, end: End) {
+        // A lease has only the tokens that were prefetched, so any more go to the store as a late charge.
+        let more = actual.saturating_sub(self.cost);
+        let is_late = more > 0 && matches!(self.payment(), Some(Payment::Lease));
+        self.settle(if is_late { self.cost } else { actual }, end);
+        if is_late {
+            self.charge_late(more);
+        }
+    }
+
     #[inline(never)]
     fn amend_charge(&mut self, kept: u64, end: End) {
         self.paid = Paid::Nothing;

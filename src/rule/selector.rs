@@ -53,6 +53,8 @@ pub(crate) struct Selector {
     tenant: Option<KeyReader>,
     /// The response's header or trailer that gives the true cost.
     pub settle_from: Option<HeaderName>,
+    /// Whether a true cost may replace what the rule charges.
+    pub is_estimate: bool,
     pub(super) cost: CostReader,
     quota: Option<QuotaFn>,
     /// The cost, if that is the same for every request and nothing else is read for its quota.
@@ -137,6 +139,7 @@ impl Selector {
                 CostReader::Fixed(cost) if !reads_terms => Some(cost),
                 _ => None,
             },
+            is_estimate: settle_from.is_some() || !matches!(cost, CostReader::Fixed(1)),
             key_id: 0,
             has_conditions: !(rule.when.is_empty() && rule.except.is_empty()),
             keying: key.keying.clone(),

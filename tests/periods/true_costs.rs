@@ -226,3 +226,38 @@ async fn a_refusal_from_inside_gives_the_estimate_back() {
     let response = app.oneshot(ann().body(Body::empty()).unwrap()).await.unwrap();
     assert_eq!((response.status().as_u16(), stored(&limiter).await), (429, 1_000));
 }
+
+#[tokio::test]
+async fn a_rule_with_plans_and_no_cost_offers_nothing() {
+    let (layer, _) =
+        in_memory("limit = '9/day'; plan = 'header:x-plan'; plans = { pro = '99/day' }");
+    assert!(call(&layer, Response::builder(), Body::empty()).await.1.is_none());
+}
+
+#[tokio::test]
+async fn a_higher_cost_reaches_the_store_under_prefetch_and_shards() {
+    let site = Site::on_redis();
+    for (name, spread) in [("leased", "prefetch = true"), ("sharded", "shards = 2")] {
+        let fields =
+            "key = 'header:x-api-key'; limit = '100000/min'; settle_from = 'header:x-cost'";
+        let layer = site.node(&named(name, &format!("{fields}; {spread}")));
+        for _ in 0..50 {
+            call(&layer, costing("1"), Body::empty()).await;
+        }
+        call(&layer, costing("30000"), Body::empty()).await;
+        let left = stored(&layer.handle().limiter(name).unwrap()).await;
+        assert!(left <= 70_000, "{spread}: {left}");
+    }
+}
+
+#[tokio::test]
+async fn a_threshold_goes_by_true_costs() {
+    let (tell, told) = std::sync::mpsc::channel();
+    let fields = "limit = '1000/day'; cost = 600; settle_from = 'header:x-cost'; notify_at = [0.5]";
+    let builder = Site::in_memory().builder(&rule(fields));
+    let layer = builder.on_threshold(move |_| tell.send(()).unwrap()).build().unwrap();
+    for (cost, count) in [("10", 0), ("490", 1)] {
+        call(&layer, costing(cost), Body::empty()).await;
+        assert_eq!(told.try_iter().count(), count);
+    }
+}
