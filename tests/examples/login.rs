@@ -18,7 +18,7 @@ mod example;
 everywhere!(lock_outs_grow_until_a_success_or_a_quiet_day);
 
 async fn start(site: &Site) -> SocketAddr {
-    serve(example::app(site.layer(), site.limiter("login-account")).unwrap()).await
+    serve(example::app(site.layer()).unwrap()).await
 }
 
 /// The status of one try from 127.0.0.`host`, and its `Retry-After`.

@@ -9,6 +9,7 @@ mod site;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod body_keys;
 mod fields;
 mod protocols;
 mod quotas;
