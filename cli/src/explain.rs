@@ -31,6 +31,10 @@ pub struct Explain {
     #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = parse_header)]
     headers: Vec<(HeaderName, HeaderValue)>,
 
+    /// The request's body, for `json:` and `form:` sources, or @FILE to read it from a file
+    #[arg(short = 'd', long, value_name = "TEXT")]
+    body: Option<String>,
+
     /// The address that the connection comes from, which is the proxy's if there is one
     #[arg(long, value_name = "ADDRESS", default_value = "192.0.2.1", value_parser = parse_peer)]
     peer: IpAddr,
@@ -67,7 +71,12 @@ pub async fn run(options: &Explain, out: &mut dyn Write) -> anyhow::Result<()> {
     };
     let layer = rules_file::builder(rules.clone(), given).build();
     let layer = layer.with_context(|| format!("cannot use {}", options.rules.display()))?;
-    let explanation = layer.handle().explain(&request(options)?).await;
+    let body = options.body.as_deref().unwrap_or_default();
+    let body = match body.strip_prefix('@') {
+        Some(file) => std::fs::read(file).with_context(|| format!("cannot read {file}"))?,
+        None => body.into(),
+    };
+    let explanation = layer.handle().explain_with_body(&request(options)?, body).await;
 
     match explanation.client {
         Some(client) if client != options.peer => {

@@ -59,6 +59,12 @@ pub fn notes(rules: &Rules, mapping: &Mapping, log: &Summary) -> Vec<String> {
             ));
         }
     }
+    for source in of_the_body(rules.sources()).iter().filter(|it| !of_a_rule.contains(it)) {
+        notes.push(format!(
+            "`exempt` or `priority` needs {source} from the request's body, which a log lacks. \
+             Requests are replayed without it."
+        ));
+    }
     for rule in rules.iter() {
         let about = |note| format!("Rule {:?}: {note}", rule.name());
         notes.extend(rule_notes(rule, mapping, log).into_iter().map(about));
@@ -107,7 +113,11 @@ fn counts_hops(rules: &Rules) -> bool {
 
 /// What `--field` calls the place of `source`. All parameters of a query are in one field.
 fn flag_target(source: &str) -> &str {
-    if source.starts_with("query:") { "query" } else { source }
+    match source {
+        "basic" => "header:authorization",
+        _ if source.starts_with("query:") => "query",
+        _ => source,
+    }
 }
 
 /// Those of `sources` that no line had, each once.
@@ -123,6 +133,10 @@ fn lacking(
         .collect()
 }
 
+fn of_the_body(sources: Vec<KeySource>) -> BTreeSet<String> {
+    sources.iter().filter(|source| source.reads_body()).map(ToString::to_string).collect()
+}
+
 fn rule_notes(rule: &Rule, mapping: &Mapping, log: &Summary) -> Vec<String> {
     let mut notes = Vec::new();
     let key: Vec<_> = rule.key_source().parts().map(|part| part.to_string()).collect();
@@ -136,6 +150,15 @@ fn rule_notes(rule: &Rule, mapping: &Mapping, log: &Summary) -> Vec<String> {
         notes.push(format!(
             "the log lacks {what}{source}, {effect}. If it is logged, name its field with --field {}=FIELD.",
             flag_target(&source)
+        ));
+    }
+    for source in of_the_body(rule.sources()) {
+        let effect = match key.contains(&source) {
+            true => "so `on_missing_key` decides: by default, clients count by address",
+            false => "so requests are replayed without it",
+        };
+        notes.push(format!(
+            "it needs {source} from the request's body, which a log lacks, {effect}."
         ));
     }
     if key.iter().any(|part| part == "route") && rule.paths().is_empty() {

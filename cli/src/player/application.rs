@@ -19,7 +19,8 @@ use tower_service::Service;
 
 use super::recorder::Recorder;
 
-/// A request's body tells the [`Application`] how the log says that it was answered.
+/// A request's extension that tells the [`Application`] how the log says that it was answered.
+#[derive(Clone, Copy, Default)]
 pub struct Logged {
     pub status: StatusCode,
     pub duration: Duration,
@@ -32,7 +33,7 @@ pub struct Application {
     pub recorder: Arc<Mutex<Recorder>>,
 }
 
-impl Service<Request<Logged>> for Application {
+impl Service<Request<()>> for Application {
     type Response = Response<String>;
     type Error = Infallible;
     type Future = Either<Ready<Answer>, LocalBoxFuture<'static, Answer>>;
@@ -41,8 +42,8 @@ impl Service<Request<Logged>> for Application {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<Logged>) -> Self::Future {
-        let &Logged { status, duration } = request.body();
+    fn call(&mut self, request: Request<()>) -> Self::Future {
+        let Logged { status, duration } = request.extensions().get().copied().unwrap_or_default();
         let mut response = Response::default();
         *response.status_mut() = status;
         // A response that no rule waits for may as well come at once.

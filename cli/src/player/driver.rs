@@ -39,7 +39,7 @@ struct Shared {
 
 /// A request that waits for its turn or for its response.
 struct Running {
-    response: ResponseFuture<Application, Logged>,
+    response: ResponseFuture<Application, ()>,
     verdict: Option<Verdict>,
     shared: Rc<Shared>,
 }
@@ -115,7 +115,8 @@ impl Player {
         self.run_until(entry.start, &mut done);
         self.advance(entry.start - self.shared.now.get());
 
-        let mut request = Request::new(Logged { status: entry.status, duration: entry.duration });
+        let mut request = Request::new(());
+        request.extensions_mut().insert(Logged { status: entry.status, duration: entry.duration });
         *request.method_mut() = entry.method.clone();
         *request.uri_mut() = entry.target.clone().into();
         request.extensions_mut().insert(SocketAddr::new(entry.peer, 0));

@@ -81,3 +81,15 @@ fn bad_arguments_are_named() {
     folder.run("explain rules.toml GET / --peer localhost").fails_with(&["--peer"]);
     folder.run("explain rules.toml GET / --extractor teir=pro").fails_with(&["\"teir\""]);
 }
+
+#[test]
+fn a_body_gives_its_key_and_cost() {
+    let folder = Folder::with_rules(
+        "[[rule]]\nname = 'tokens'\nlimit = '99/min'\nkey = 'json:/model'\ncost = 'json:/n'",
+    );
+    folder.write("twice.json", r#"{"model":"a","n":1,"n":2}"#);
+    let explain = |body| folder.run_with(&["explain", "rules.toml", "POST", "/", "-d", body], b"");
+    assert_has(&explain(r#"{"model":"large","n":7}"#).success(), &["key large", "cost 7"]);
+    assert_has(&explain("@twice.json").success(), &["400", "`json:/n` comes twice"]);
+    explain("@absent.json").fails_with(&["cannot read absent.json"]);
+}

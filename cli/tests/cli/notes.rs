@@ -1,6 +1,6 @@
 //! The report says what the log cannot tell, and only that.
 
-use crate::support::{Folder, assert_has, envoy, gets, rule};
+use crate::support::{Folder, assert_has, envoy, gets, rule, totals};
 
 fn notes(rules: &str, log: &str) -> Vec<String> {
     serde_json::from_value(Folder::with_rules(rules).replay(log, "")["notes"].clone()).unwrap()
@@ -14,9 +14,12 @@ fn what_the_log_lacks_is_named() {
         ("limit = '5/min'; key = 'header:x-api-key'", &*combined, "lacks its key header:x-api-key"),
         ("limit = '5/min'; key = ['account', 'method']", &combined, "--field account=FIELD"),
         ("limit = '5/min'; key = 'cookie:sid'", &combined, "lacks its key cookie:sid"),
+        ("limit = '5/min'; key = 'basic'", &combined, "--field header:authorization=FIELD"),
         ("limit = '5/min'; key = 'route'", &combined, "lacks its key route"),
         ("limit = '5/min'; plan = 'tier'; plans = { pro = '9/min' }", &combined, "lacks tier"),
         ("limit = '5/min'; when = { host = 'a.example' }", &combined, "lacks host"),
+        ("limit = '5/min'; key = 'json:/model'", &combined, "needs json:/model from the request's"),
+        ("limit = '5/min'; cost = 'form:n'", &combined, "needs form:n from the request's body"),
         ("in_flight = 2", &combined, "no durations"),
         (
             "in_flight = 2",
@@ -38,6 +41,14 @@ fn what_the_log_lacks_is_named() {
         &notes(&rule("limit = '5/min'"), &gets("unix:", 0..2)).concat(),
         &["2 lines", "0.0.0.0"],
     );
+}
+
+#[test]
+fn a_rule_on_the_body_is_replayed_by_address() {
+    let folder = Folder::with_rules(&rule("limit = '2/hour'; key = 'json:/model'"));
+    let log = gets("192.0.2.1", 0..3) + &gets("192.0.2.2", 3..5);
+    let by_address = Folder::with_rules(&rule("limit = '2/hour'")).replay(&log, "");
+    assert_eq!(totals(&folder.replay(&log, "")), totals(&by_address));
 }
 
 #[test]
