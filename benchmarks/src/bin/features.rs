@@ -8,15 +8,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::{Router, body::Body, routing::get};
+use axum::{
+    Router,
+    body::{Body, Bytes},
+    routing::get,
+};
 use http::{
     HeaderName, HeaderValue, Request, Response, Uri,
     header::{AUTHORIZATION, CONTENT_TYPE},
 };
 use tower::{Layer, service_fn};
 use tower_quota::{
-    Algorithm, Breaker, Headers, Limiter, LimiterBuilder, Match, Quota, RateLimitLayer,
-    RateLimitLayerBuilder, Rule, Rules, extract,
+    Algorithm, Breaker, Headers, Limiter, LimiterBuilder, Match, OnMissingKey, Quota,
+    RateLimitLayer, RateLimitLayerBuilder, Rule, Rules, extract,
 };
 use tower_quota_benchmarks::{
     layers::{BY_ADDRESS, Bare, GENEROUS, MONTHLY, THREE, builder, from_text, ours, rule},
@@ -31,11 +35,12 @@ use tower_quota_benchmarks::{
 const KEYS: u32 = 10_000;
 
 fn main() {
-    let sections: [(&str, fn()); 8] = [
+    let sections: [(&str, fn()); 9] = [
         ("features", features),
         ("fields", fields),
         ("usage", usage),
         ("inputs", inputs),
+        ("body", body),
         ("rules", rules),
         ("interfaces", interfaces),
         ("limiter", without_http),
@@ -111,6 +116,40 @@ fn features() {
     }
     time("`X-RateLimit-*` headers", builder(rule()).headers(Headers::XRateLimit), request);
     time("`expose_verdict`", builder(rule()).expose_verdict(true), request);
+}
+
+/// A call takes up to milliseconds, so the rounds are shorter than those of `added`.
+fn body() {
+    let columns = ["Body", "A key from it adds", "Parsing it into a `Value`", "Of that"];
+    heading("A key from a chat request's JSON, with the field last", &columns);
+    let text =
+        "Say how a \"token bucket\" differs from a sliding window, in plain words.\n".repeat(2);
+    let message = serde_json::json!({ "role": "user", "content": text });
+    for (case, size, calls) in [("2 kB", 2_000, 2_000), ("1 MB", 1_000_000, 5)] {
+        let messages = vec![&message; size / message.to_string().len()];
+        let json =
+            Bytes::from(serde_json::json!({ "messages": messages, "model": "large" }).to_string());
+        let sent = json.clone();
+        let requests = move |client| request(client).map(|_| Body::from(sent.clone()));
+        let keyed = rule().key(extract::json("/model")).on_missing_key(OnMissingKey::Refuse);
+        let mut runners = [
+            expecting(200, ours(builder(keyed)), requests.clone()),
+            expecting(200, ours(builder(rule())), requests),
+            each(move |_| {
+                drop(black_box(serde_json::from_slice::<serde_json::Value>(&json).unwrap()))
+            }),
+        ];
+        let clients = vec![0; calls];
+        let mut time = |runner: &mut Runner| {
+            let start = Instant::now();
+            runner(&clients);
+            start.elapsed().as_nanos() as f64 / calls as f64
+        };
+        let rounds: Vec<_> = (0..51).map(|_| runners.each_mut().map(&mut time)).collect();
+        let key: Rounds = rounds.iter().map(|[keyed, plain, _]| keyed - plain).collect();
+        let value: Rounds = rounds.iter().map(|[.., value]| *value).collect();
+        row!(case, key.ns(), value.ns(), key.over(&value).times());
+    }
 }
 
 fn fields() {
