@@ -75,13 +75,13 @@ pub fn basic() -> KeySource {
 ///     .cost(extract::json("/max_tokens"));
 /// ```
 pub fn json(pointer: impl AsRef<str>) -> KeySource {
-    KeySource(BodyField::json(pointer.as_ref()))
+    KeySource(Source::of_body(BodyField::json(pointer.as_ref())))
 }
 
 /// A decoded field of a URL-encoded form: of the query for a GET, or else of the body, which is read as for
 /// [`json`]. As a key, `+7` and `007` are `7`, since they are to a handler that takes a number.
 pub fn form(name: impl AsRef<str>) -> KeySource {
-    KeySource(BodyField::form(name.as_ref()))
+    KeySource(Source::of_body(BodyField::form(name.as_ref())))
 }
 
 /// The normalised path, without the query.

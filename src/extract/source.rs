@@ -164,6 +164,10 @@ impl Source {
         if let Self::Async(extractor) = self { extractor.body_field() } else { None }
     }
 
+    pub(super) fn of_body(field: Result<BodyField, String>) -> Self {
+        field.map_or_else(Self::Invalid, |field| Self::Async(AsyncExtractor::Body(field)))
+    }
+
     /// Whether a client can give this source any value that it likes, and still be served.
     pub(crate) fn can_be_invented(&self) -> bool {
         matches!(
@@ -203,8 +207,8 @@ impl FromStr for KeySource {
             ("query", Some(name)) => Source::Query(name.into()),
             ("cookie", Some(name)) => Source::Cookie(name.into()),
             ("param", Some(name)) => Source::Param(name.into()),
-            ("json", Some(pointer)) => BodyField::json(pointer),
-            ("form", Some(name)) => BodyField::form(name),
+            ("json", Some(pointer)) => Source::of_body(BodyField::json(pointer)),
+            ("form", Some(name)) => Source::of_body(BodyField::form(name)),
             (_, None) => Source::Named(text.trim().into()),
             _ => {
                 return Err(Error::Text(format!(

@@ -8,11 +8,7 @@ use std::{fmt, sync::Arc};
 
 use http::{HeaderMap, Method, StatusCode, header::CONTENT_ENCODING};
 
-use super::{
-    extractor::Extracted,
-    source::{AsyncExtractor, Source},
-    view::RequestView,
-};
+use super::{extractor::Extracted, view::RequestView};
 
 /// The default of `max_body`, which is also axum's limit.
 pub(crate) const MAX_BODY: usize = 2 << 20;
@@ -31,27 +27,27 @@ pub(crate) struct BodyField {
 }
 
 impl BodyField {
-    pub(super) fn json(pointer: &str) -> Source {
+    pub(super) fn json(pointer: &str) -> Result<Self, String> {
         let is_escape = |after: &str| after.starts_with(['0', '1']);
         if !pointer.starts_with('/') || !pointer.split('~').skip(1).all(is_escape) {
-            return Source::Invalid(format!(
+            return Err(format!(
                 "{pointer:?} is not a JSON pointer; write it like \"/user/name\", with ~1 for a / \
                  and ~0 for a ~ in a name"
             ));
         }
         let decoded = |step: &str| step.replace("~1", "/").replace("~0", "~");
-        Self::source(pointer, Some(pointer.split('/').skip(1).map(decoded).collect()))
+        Ok(Self::new(pointer, Some(pointer.split('/').skip(1).map(decoded).collect())))
     }
 
-    pub(super) fn form(name: &str) -> Source {
+    pub(super) fn form(name: &str) -> Result<Self, String> {
         match name {
-            "" => Source::Invalid("the name is empty".into()),
-            _ => Self::source(name, None),
+            "" => Err("the name is empty".into()),
+            _ => Ok(Self::new(name, None)),
         }
     }
 
-    fn source(name: &str, steps: Option<Arc<[String]>>) -> Source {
-        Source::Async(AsyncExtractor::Body(Self { name: name.into(), steps, is_presence: false }))
+    fn new(name: &str, steps: Option<Arc<[String]>>) -> Self {
+        Self { name: name.into(), steps, is_presence: false }
     }
 
     pub(crate) fn is_form(&self) -> bool {
