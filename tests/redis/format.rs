@@ -127,7 +127,7 @@ async fn a_long_quota_ends_with_its_ledger() {
     let value = rig.redis.run::<Vec<u8>>(&["GET", &keys(&rig.redis)[0]]);
     let (lineage, day) = (f64::from_le_bytes(value[58..66].try_into().unwrap()), 86_400e6);
     let head = [lineage, 0.0, day, 1.0];
-    let period = [day, NOW, NOW + day, NOW + day, NOW, 1.0];
+    let period = [day, NOW, NOW + day, NOW + day, NOW, 10.0, 0.0, 1.0, 0.0, 1.0];
     let tally = [lineage, lineage, 3.0, 0.0, 0.0];
     assert_eq!(value[58..], [doubles(&head), doubles(&period), doubles(&tally)].concat());
 }
