@@ -189,9 +189,10 @@ async fn a_stored_row_keeps_its_format_and_hides_its_key() {
     let (month, now, end, one) =
         ("00403D7F5B020000", "0020479416BA0600", "00C05B3186BC0600", "0100000000000000");
     let (zero, three) = ("0000000000000000", "0300000000000000");
+    let (ten, months) = ("0A00000000000000", "0500000000000000");
     let ledger = [
-        lineage, zero, month, one, month, now, end, end, now, one, lineage, lineage, three, zero,
-        zero,
+        lineage, zero, month, one, month, now, end, end, now, ten, zero, months, zero, one,
+        lineage, lineage, three, zero, zero,
     ];
     let state = ["0000D53533E8461A", zero, zero, zero, zero, zero, zero];
     assert_eq!(*row, format!("{head}{}{}", ledger.concat(), state.concat()));

@@ -37,10 +37,10 @@ fn extractors_must_be_named() {
 }
 
 #[test]
-fn a_field_that_depends_on_the_store_is_checked_for_it() {
+fn an_in_flight_rule_may_queue_with_or_without_a_store() {
     let folder = Folder::with_rules(&rule("in_flight = 2; max_wait = '1s'"));
     folder.run("check rules.toml").success();
-    folder.run("check rules.toml --with-store").fails_with(&["`max_wait`"]);
+    folder.run("check rules.toml --with-store").success();
 }
 
 #[test]

@@ -53,8 +53,9 @@ pub(super) async fn connect(
         .pragma("fullfsync", if sync_every_write { "ON" } else { "OFF" })
         .pragma("checkpoint_fullfsync", "ON")
         // Each key that changes writes its whole page, and each checkpoint waits for the disk twice.
-        .page_size(1_024)
-        .pragma("wal_autocheckpoint", "16000")
+        // In a smaller page, the row of a long quota would need an overflow page of its own.
+        .page_size(2_048)
+        .pragma("wal_autocheckpoint", "8000")
         .pragma("cache_size", "-65536")
         .pragma("temp_store", "MEMORY")
         .disable_statement_logging();
