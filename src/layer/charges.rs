@@ -22,7 +22,7 @@ const MAX_COST: u64 = 1 << 53;
 
 /// What a request was charged in advance, for its handler to replace with the true cost.
 ///
-/// It has the request's rules that have a [`cost`](crate::Rule::cost) other than 1 or a
+/// It has the request's rules that have a [`cost`](crate::Rule::cost) other than 1 or a list, or a
 /// [`settle_from`](crate::Rule::settle_from), from every layer that the request has passed. If there are any, it is
 /// in the request's extensions. With axum it is an extractor, which never fails.
 ///
@@ -84,7 +84,7 @@ impl Charges {
             tracing::warn!(
                 rule,
                 "`Charges::settle` did nothing: the request is under no rule of this name that has a \
-                 `cost` or a `settle_from`"
+                 `settle_from`, or a `cost` other than 1 or a list"
             );
         }
         is_taken

@@ -53,7 +53,7 @@ pub(crate) struct Selector {
     tenant: Option<KeyReader>,
     /// The response's header or trailer that gives the true cost.
     pub settle_from: Option<HeaderName>,
-    /// Whether a true cost may replace what the rule charges.
+    /// Whether a true cost may replace what the rule charges. A list of costs is a price list, and no estimate.
     pub is_estimate: bool,
     pub(super) cost: CostReader,
     quota: Option<QuotaFn>,
@@ -139,7 +139,7 @@ impl Selector {
                 CostReader::Fixed(cost) if !reads_terms => Some(cost),
                 _ => None,
             },
-            is_estimate: settle_from.is_some() || !matches!(cost, CostReader::Fixed(1)),
+            is_estimate: settle_from.is_some() || !matches!(cost, CostReader::Fixed(1) | CostReader::List(_)),
             key_id: 0,
             has_conditions: !(rule.when.is_empty() && rule.except.is_empty()),
             keying: key.keying.clone(),
