@@ -1,11 +1,9 @@
 //! An axum server that gives each client address 5 requests at once, and one more every 2 seconds.
 //!
 //! ```sh
-//! cargo run --example axum
+//! cargo run -p hello
 //! for n in 1 2 3 4 5 6; do curl -i http://127.0.0.1:3000/; done
 //! ```
-//!
-//! Crate features: `axum` (the default).
 
 use std::net::SocketAddr;
 
@@ -15,8 +13,6 @@ use tower_quota::{Quota, RateLimitLayer};
 
 #[tokio::main]
 async fn main() -> std::io::Result<()> {
-    tracing_subscriber::fmt::init();
-
     let app = Router::new()
         .route("/", get(async || "hello\n"))
         .layer(RateLimitLayer::new(Quota::per_minute(30).burst(5)));
