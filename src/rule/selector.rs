@@ -139,7 +139,8 @@ impl Selector {
                 CostReader::Fixed(cost) if !reads_terms => Some(cost),
                 _ => None,
             },
-            is_estimate: settle_from.is_some() || !matches!(cost, CostReader::Fixed(1) | CostReader::List(_)),
+            is_estimate: settle_from.is_some()
+                || !matches!(cost, CostReader::Fixed(1) | CostReader::List(_)),
             key_id: 0,
             has_conditions: !(rule.when.is_empty() && rule.except.is_empty()),
             keying: key.keying.clone(),
