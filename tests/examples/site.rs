@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tower_quota::{Limiter, LimiterBuilder, ManualClock, RateLimitLayer, RateLimitLayerBuilder};
+use tower_quota::{Limiter, ManualClock, RateLimitLayer, RateLimitLayerBuilder};
 
 use crate::support::stores::{Kind, Rig};
 
@@ -27,11 +27,6 @@ impl Site {
 
     pub fn layer(&self) -> RateLimitLayerBuilder {
         let builder = RateLimitLayer::builder().clock(self.clock.clone());
-        self.rig.iter().fold(builder, |builder, rig| builder.store(rig.store()))
-    }
-
-    pub fn limiter(&self, name: &str) -> LimiterBuilder {
-        let builder = Limiter::builder(name).clock(self.clock.clone());
         self.rig.iter().fold(builder, |builder, rig| builder.store(rig.store()))
     }
 
