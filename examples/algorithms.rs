@@ -1,5 +1,5 @@
 //! What each algorithm admits of the same traffic, on a manual clock: 10 a minute, and a client that
-//! sends a request each second from 0:45 to 2:15. It prints CSV, which `docs/algorithms.md` plots.
+//! sends a request each second from 0:45 to 2:15. It prints CSV, which `scripts/plots/algorithms.py` plots.
 //!
 //! ```sh
 //! cargo run --example algorithms

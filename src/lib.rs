@@ -16,6 +16,8 @@
 //! # }
 //! ```
 //!
+//! The [`manual`] has a page for each task. Read its [usual mistakes](manual::getting_started#usual-mistakes) first.
+//!
 //! | To | Start at |
 //! | --- | --- |
 //! | limit an HTTP or gRPC server | [`RateLimitLayer`], [`Rule`], [`extract`] |
@@ -50,6 +52,8 @@ pub mod extract;
 mod key;
 mod layer;
 mod limiter;
+#[cfg(any(doc, doctest))]
+pub mod manual;
 mod quota;
 mod remote;
 mod response;
@@ -103,33 +107,5 @@ impl std::str::FromStr for Rules {
 
     fn from_str(_: &str) -> Result<Self, Error> {
         Err(Error::Text("to read rules from text, turn on tower-quota's `config` feature".into()))
-    }
-}
-
-/// The manual's code runs with the doctests.
-#[cfg(doctest)]
-mod manual {
-    macro_rules! pages {
-        ($($name:ident: $path:literal,)+) => {$(
-            #[doc = include_str!($path)]
-            struct $name;
-        )+};
-    }
-
-    pages! {
-        Readme: "../README.md",
-        Accounting: "../docs/accounting.md",
-        Algorithms: "../docs/algorithms.md",
-        Billing: "../docs/billing.md",
-        Gateways: "../docs/gateways.md",
-        Guide: "../docs/guide.md",
-        Migrating: "../docs/migrating.md",
-        Operating: "../docs/operating.md",
-        Overload: "../docs/overload.md",
-        Proxies: "../docs/proxies.md",
-        Redis: "../docs/redis.md",
-        Rules: "../docs/rules.md",
-        Scaling: "../docs/scaling.md",
-        Stores: "../docs/stores.md",
     }
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws docs/algorithms.svg, or the file given, from the output of examples/algorithms.rs."""
+"""Draws docs/internals/algorithms.svg, or the file given, from the output of examples/algorithms.rs."""
 
 import csv
 import re
@@ -50,7 +50,7 @@ def main() -> None:
     counts = axes.secondary_yaxis("right")
     counts.set_yticks(range(len(lanes)), [str(busiest_period(times)) for times in lanes.values()])
     counts.set_ylabel("most in any 60 s")
-    target = Path(sys.argv[1]) if len(sys.argv) > 1 else ROOT / "docs" / "algorithms.svg"
+    target = Path(sys.argv[1]) if len(sys.argv) > 1 else ROOT / "docs/internals/algorithms.svg"
     figure.savefig(target, metadata={"Date": None})
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws docs/gateway.svg from the gateway benchmark. Give a path to write elsewhere."""
+"""Draws docs/internals/gateway.svg from the gateway benchmark. Give a path to write elsewhere."""
 
 import math
 import subprocess
@@ -37,7 +37,7 @@ def main() -> None:
     axes.axhline(200, color="0.85", linewidth=0.8, zorder=0)
     axes.set(xlabel="seconds", ylabel="a quiet tenant's wait (ms)")
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    figure.savefig(sys.argv[1] if len(sys.argv) > 1 else ROOT / "docs/gateway.svg", metadata={"Date": None})
+    figure.savefig(sys.argv[1] if len(sys.argv) > 1 else ROOT / "docs/internals/gateway.svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":

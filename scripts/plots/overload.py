@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws docs/overload.svg from the simulation in tests/overload. Give a path to write elsewhere."""
+"""Draws docs/internals/overload.svg from the simulation in tests/overload. Give a path to write elsewhere."""
 
 import subprocess
 import sys
@@ -47,7 +47,7 @@ def main() -> None:
     latency.set(ylabel="p99 of those admitted (s)", xlabel="seconds", yscale="log", xlim=(0, 140))
     latency.yaxis.set_major_formatter("{x:g}")
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(sys.argv[1] if len(sys.argv) > 1 else ROOT / "docs/overload.svg", metadata={"Date": None})
+    figure.savefig(sys.argv[1] if len(sys.argv) > 1 else ROOT / "docs/internals/overload.svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":

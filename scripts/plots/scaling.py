@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws docs/scaling.svg: admitted load and Redis calls against offered load, in a simulated fleet.
+"""Draws docs/internals/scaling.svg: admitted load and Redis calls against offered load, in a simulated fleet.
 
 An argument names another file to write, in the format of its suffix.
 """
@@ -43,7 +43,7 @@ def main() -> None:
         axes.set(xlabel="offered / limit", xlim=(0, 3.1))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, loc="center right")
-    target = sys.argv[1] if len(sys.argv) > 1 else ROOT / "docs/scaling.svg"
+    target = sys.argv[1] if len(sys.argv) > 1 else ROOT / "docs/internals/scaling.svg"
     figure.savefig(target, metadata={"Date": None})
 
 

@@ -1,6 +1,6 @@
 //! What tells one rule's keys from another's in a store, and how keys are named there.
 //!
-//! The names are a stored format. `docs/redis-layout.md` describes it, and a change needs a new version.
+//! The names are a stored format. `docs/internals/stored-formats.md` describes it, and a change needs a new version.
 
 use std::{
     io::Write,

@@ -89,7 +89,7 @@ async fn each_form_of_limit_req_has_a_rule_that_treats_a_burst_alike() {
     ] {
         let row =
             format!("| `limit_req zone=one{options};` | `{}` |", fields.replace("; ", "`, `"));
-        assert!(include_str!("../../docs/moving-from-nginx.md").contains(&row), "{row}");
+        assert!(include_str!("../../docs/migrating.md").contains(&row), "{row}");
         let expected = [vec![200; at_once], vec![429; SENT - at_once - waiting]].concat();
 
         let zone =

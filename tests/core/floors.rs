@@ -1,4 +1,4 @@
-//! Imports go only down the floors of docs/architecture.md, and no files import each other in a circle.
+//! Imports go only down the floors of docs/internals/architecture.md, and no files import each other in a circle.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-const MANUAL: &str = include_str!("../../docs/redis.md");
+const MANUAL: &str = include_str!("../../docs/stores.md");
 
 fn limiter(store: &RedisStore) -> Limiter {
     strict("api", Quota::per_day(3), store).build().unwrap()

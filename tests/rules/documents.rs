@@ -1,33 +1,43 @@
 //! What the documents show is what the crate takes.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use tower_quota::Rules;
 
 use crate::site::rule;
 
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 pub fn read(path: impl AsRef<Path>) -> String {
     let path = Path::new(ROOT).join(path);
     fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
 }
 
+/// The Markdown files in `folders`, by their paths from the root.
+pub fn pages(folders: &[&str]) -> Vec<PathBuf> {
+    let files = folders.iter().flat_map(|folder| {
+        let files = fs::read_dir(Path::new(ROOT).join(folder)).unwrap();
+        files.map(move |file| Path::new(folder).join(file.unwrap().file_name()))
+    });
+    let pages: Vec<_> = files.filter(|file| file.extension() == Some("md".as_ref())).collect();
+    assert!(!pages.is_empty());
+    pages
+}
+
 #[test]
 fn every_toml_block_is_a_rules_file() {
-    let folders = ["", "docs"].map(|folder| fs::read_dir(Path::new(ROOT).join(folder)).unwrap());
-    let pages = folders.into_iter().flatten().map(|page| page.unwrap().path());
     let mut blocks = 0;
-    for page in pages.filter(|page| page.extension() == Some("md".as_ref())) {
+    for page in pages(&["", "docs", "docs/internals"]) {
         for block in read(&page).split("```toml\n").skip(1) {
             let block = block.split("```").next().unwrap();
-            if !block.starts_with("[dependencies]") {
-                block
-                    .parse::<Rules>()
-                    .map(drop)
-                    .unwrap_or_else(|error| panic!("{page:?}: {error}\n{block}"));
-                blocks += 1;
-            }
+            block
+                .parse::<Rules>()
+                .map(drop)
+                .unwrap_or_else(|error| panic!("{page:?}: {error}\n{block}"));
+            blocks += 1;
         }
     }
     assert!(blocks > 0);

@@ -8,6 +8,7 @@ mod count;
 mod documents;
 mod errors;
 mod fields;
+mod links;
 mod metrics;
 mod observe;
 mod plans;

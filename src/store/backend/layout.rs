@@ -1,6 +1,6 @@
 //! The keys and values that a back end holds, and the time that they go by.
 //!
-//! This is a stored format. `docs/stores.md` describes it, and a change needs a new version.
+//! This is a stored format. `docs/internals/stored-formats.md` describes it, and a change needs a new version.
 
 use std::{
     io::Write,

@@ -38,7 +38,7 @@ const KNOWN: [(&str, bool, &str); 17] = [
     ("MISCONF", true, ""),
     ("NOREPLICAS", true, ""),
 ];
-const RIGHTS: &str = "give the user the rights that docs/redis.md lists";
+const RIGHTS: &str = "give the user the rights that docs/stores.md lists";
 
 fn text(error: &ServerError) -> String {
     // Redis quotes the arguments of a command that it does not know, and those of AUTH are the password.

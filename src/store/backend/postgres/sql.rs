@@ -12,7 +12,7 @@ use base64::{display::Base64Display, engine::general_purpose::STANDARD};
 
 use crate::store::backend::Change;
 
-/// This is a stored format. `docs/stores.md` describes it, and a change needs a new version.
+/// This is a stored format. `docs/internals/stored-formats.md` describes it, and a change needs a new version.
 pub(super) const SCHEMA: &str =
     concat!(include_str!("table.sql"), "\n", include_str!("function.sql"));
 /// The comment that `SCHEMA` puts on the table.

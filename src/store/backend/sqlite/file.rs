@@ -1,6 +1,6 @@
 //! Opens the file, and makes sure that it is ours before anything is written to it.
 //!
-//! This is a stored format. `docs/stores.md` describes it, and a change needs a new version.
+//! This is a stored format. `docs/internals/stored-formats.md` describes it, and a change needs a new version.
 
 use std::{fs::File, io, path::Path, time::Duration};
 

@@ -1,6 +1,6 @@
 //! The names of our keys in Redis: `prefix:{client}:rule:v1<algorithm><key form>`.
 //!
-//! This is a stored format. `docs/redis-layout.md` describes it, and a change needs a new version.
+//! This is a stored format. `docs/internals/stored-formats.md` describes it, and a change needs a new version.
 
 use std::{io::Write, sync::LazyLock};
 
