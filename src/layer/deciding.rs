@@ -15,6 +15,7 @@ use http::{Request, Response};
 
 use super::{
     active_rules::{ActiveRules, Checks, Pass},
+    admission::{Admission, ForHandler, admit},
     refuse,
     shared::LayerRules,
 };
@@ -44,7 +45,6 @@ pub(super) enum Stage {
     /// The body comes first, and then these extractors.
     Reading(BoxFuture<'static, reading::Read>, Vec<AsyncExtractor>),
     LookingUp(Lookups),
-    Passed,
 }
 
 impl Deciding {
@@ -71,13 +71,11 @@ impl Deciding {
                         } else {
                             Stage::LookingUp(look_up(extractors, &rules.set.view(request), Ok(&[])))
                         };
-                    } else if let Some(denial) = verdict::conclude(checks, *now) {
-                        let view = rules.set.view(request);
-                        return Poll::Ready(Some(refuse::refusal(
-                            layer, rules, &view, checks, denial, *now,
-                        )));
                     } else {
-                        *stage = Stage::Passed;
+                        return Poll::Ready(verdict::conclude(checks, *now).map(|denial| {
+                            let view = rules.set.view(request);
+                            refuse::refusal(layer, rules, &view, checks, denial, *now)
+                        }));
                     }
                 }
                 Stage::Reading(reading, extractors) => {
@@ -98,9 +96,20 @@ impl Deciding {
                     pending.complete(&mut rest, now);
                     *stage = Stage::Checking(Vec::new());
                 }
-                Stage::Passed => return Poll::Ready(None),
             }
         }
+    }
+
+    pub(super) fn admit<B>(
+        &self,
+        pending: &mut PendingDecision,
+        request: &mut Request<B>,
+    ) -> Admission {
+        let (mut admission, mut for_handler) = (Admission::default(), ForHandler::default());
+        let filled = (&mut admission, &mut for_handler);
+        admit(&self.layer, &self.rules, request, &mut pending.checks, pending.now, filled);
+        for_handler.add_to(request);
+        admission
     }
 }
 

@@ -12,7 +12,11 @@ use std::{
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{layer::RateLimitLayer, service::RateLimit, waiting::Waiting};
+use super::{
+    layer::RateLimitLayer,
+    service::RateLimit,
+    state::{State, StateProjection, Waiting},
+};
 use crate::{
     clock::Now,
     decision::Refusal,
@@ -124,14 +128,12 @@ impl<S: Service<R> + Clone, R> Service<R> for RateLimit<S, Keyed<R>> {
         let mut checks = [check];
         let state = if let wait @ Some(_) = evaluate(&mut checks, Phase::Complete, now) {
             let pending = PendingDecision::new(&mut checks, wait, Phase::Complete, now);
-            State::Waiting {
-                waiting: Waiting::new(pending, &mut self.inner, request, Some(self.limits.clone())),
-            }
+            State::waiting(pending, &mut self.inner, request, self.limits.clone())
         } else if let Err(refusal) = limiter.conclude(&checks, now) {
             State::Refused { refusal: Some(refusal) }
         } else {
-            let check = commit(&mut checks[0], now);
-            State::Running { future: self.inner.call(request), check }
+            let admission = commit(&mut checks[0], now);
+            State::Running { future: self.inner.call(request), admission }
         };
         KeyedFuture { state }
     }
@@ -154,16 +156,7 @@ pin_project! {
         S: Service<R>,
     {
         #[pin]
-        state: State<S::Future, Waiting<S, R, Option<Keyed<R>>>>,
-    }
-}
-
-pin_project! {
-    #[project = StateProjection]
-    enum State<F, W> {
-        Running { #[pin] future: F, check: Option<Box<Check<'static>>> },
-        Refused { refusal: Option<Refusal> },
-        Waiting { waiting: Box<W> },
+        state: State<S::Future, Option<Box<Check<'static>>>, Refusal, Waiting<S, R, Keyed<R>>>,
     }
 }
 
@@ -173,41 +166,34 @@ impl<S: Service<R>, R> Future for KeyedFuture<S, R> {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.project().state;
-        loop {
-            match state.as_mut().project() {
-                StateProjection::Running { future, check } => {
-                    // If the service panics, unwinding drops the check, which then counts a failure.
-                    let held = check.take();
-                    let Poll::Ready(result) = future.poll(cx) else {
-                        *check = held;
-                        return Poll::Pending;
-                    };
-                    if let Some(mut check) = held {
-                        check.settle(
-                            check.cost(),
-                            if result.is_ok() { End::Succeeded } else { End::Failed },
-                        );
-                    }
-                    return Poll::Ready(result.map_err(KeyedError::Inner));
+        let waited = state.as_mut().poll_wait(
+            cx,
+            |Keyed(settings), pending, _, cx| {
+                ready!(pending.poll(cx));
+                Poll::Ready(settings.limiter.conclude(&pending.checks, pending.now).err())
+            },
+            |_, pending, _| commit(&mut pending.checks[0], pending.now),
+            drop,
+        );
+        ready!(waited).map_err(KeyedError::Inner)?;
+        match state.project() {
+            StateProjection::Running { future, admission } => {
+                // If the service panics, unwinding drops the check, which then counts a failure.
+                let held = admission.take();
+                let Poll::Ready(result) = future.poll(cx) else {
+                    *admission = held;
+                    return Poll::Pending;
+                };
+                if let Some(mut check) = held {
+                    let end = if result.is_ok() { End::Succeeded } else { End::Failed };
+                    check.settle(check.cost(), end);
                 }
-                StateProjection::Refused { refusal } => {
-                    return refusal.take().map_or(Poll::Pending, |refusal| {
-                        Poll::Ready(Err(KeyedError::Refused(refusal)))
-                    });
-                }
-                StateProjection::Waiting { waiting } => {
-                    // `extra` is taken once the verdict has been reported.
-                    ready!(waiting.pending.poll(cx));
-                    let PendingDecision { checks, now, .. } = &mut waiting.pending;
-                    if let Some(Keyed(settings)) = waiting.extra.take() {
-                        settings.limiter.conclude(checks, *now).map_err(KeyedError::Refused)?;
-                    }
-                    let request = ready!(waiting.poll_ready(cx)).map_err(KeyedError::Inner)?;
-                    let check = commit(&mut waiting.pending.checks[0], waiting.pending.now);
-                    let future = waiting.service.call(request);
-                    state.set(State::Running { future, check });
-                }
+                Poll::Ready(result.map_err(KeyedError::Inner))
             }
+            StateProjection::Refused { refusal } => {
+                refusal.take().map_or(Poll::Pending, |it| Poll::Ready(Err(KeyedError::Refused(it))))
+            }
+            StateProjection::Waiting { .. } => Poll::Pending,
         }
     }
 }

@@ -17,8 +17,8 @@ mod refuse;
 mod registry;
 mod service;
 mod shared;
+mod state;
 mod upgrade;
-mod waiting;
 
 pub use self::{
     body::ResponseBody,

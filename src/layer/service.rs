@@ -13,10 +13,11 @@ use super::{
     admission::{Admission, ForHandler, admit},
     body::ResponseBody,
     deciding::{Deciding, Stage},
+    drain::drain,
     future::ResponseFuture,
     refuse,
     shared::LayerRules,
-    waiting::Waiting,
+    state::State,
 };
 use crate::limiter::{Check, PendingDecision, Phase, evaluate, verdict};
 
@@ -96,18 +97,16 @@ where
                     admit(layer, &rules, &request, checks, now, (&mut admission, &mut for_handler));
                 }
                 for_handler.add_to(&mut request);
-                return ResponseFuture::running(self.inner.call(request), admission);
+                let future = self.inner.call(request);
+                return ResponseFuture { state: State::Running { future, admission } };
             };
             let (layer, rules) = (layer.clone(), Arc::clone(&rules));
             let deciding = Deciding { layer, rules, stage: Stage::Checking(extractors) };
-            return ResponseFuture::waiting(Waiting::new(
-                pending,
-                &mut self.inner,
-                request,
-                deciding,
-            ));
+            let state = State::waiting(pending, &mut self.inner, request, deciding);
+            return ResponseFuture { state };
         };
-        ResponseFuture::refused(response, request)
+        drain(request);
+        ResponseFuture { state: State::Refused { refusal: Some(response) } }
     }
 }
 
