@@ -15,10 +15,11 @@ use http::{HeaderMap, HeaderName, Request};
 use parking_lot::Mutex;
 
 use super::active_rules::ActiveRules;
-use crate::limiter::{Check, End, OwnedChecks};
-
-/// A larger cost counts as this. It is above every quota, and far from overflowing.
-const MAX_COST: u64 = 1 << 53;
+use crate::{
+    limiter::{Check, End, OwnedChecks},
+    quota::MAX_COUNT,
+    rule::parse_cost,
+};
 
 /// What a request was charged in advance, for its handler to replace with the true cost.
 ///
@@ -142,14 +143,14 @@ impl Estimate {
     fn set_cost(&self, cost: u64) -> bool {
         self.update(|state| {
             let is_first = state.cost.is_none();
-            state.cost.get_or_insert(cost.min(MAX_COST));
+            state.cost.get_or_insert(cost.min(MAX_COUNT));
             is_first
         })
     }
 
     /// Takes the cost from the field `name`, if all its values are the same number.
     pub(super) fn read_cost(&self, fields: &HeaderMap, name: &HeaderName) {
-        let mut costs = fields.get_all(name).iter().map(|value| number(value.as_bytes()));
+        let mut costs = fields.get_all(name).iter().map(|value| parse_cost(value.as_bytes()));
         if let Some(Some(cost)) = costs.next()
             && costs.all(|other| other == Some(cost))
         {
@@ -195,13 +196,6 @@ impl Drop for Estimate {
         let end = self.state.get_mut().end;
         self.close(end.unwrap_or(End::Abandoned));
     }
-}
-
-/// A decimal number with no sign. A fraction is rounded up.
-fn number(value: &[u8]) -> Option<u64> {
-    let text = str::from_utf8(value.trim_ascii()).ok()?;
-    let is_decimal = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
-    text.parse::<f64>().ok().filter(|_| is_decimal).map(|cost| cost.ceil() as u64)
 }
 
 impl fmt::Debug for Charges {

@@ -8,13 +8,13 @@ use super::{
     matcher::Matcher,
     reader::{Awaited, Context, Reader},
 };
-use crate::extract::{
-    source::{AsyncExtractor, KeySource},
-    view::RequestView,
+use crate::{
+    extract::{
+        source::{AsyncExtractor, KeySource},
+        view::RequestView,
+    },
+    quota::MAX_COUNT,
 };
-
-/// A larger number in a request counts as this. It is above every quota, and far from overflowing.
-const MAX_COST: u64 = (1 << 53) + 1;
 
 type CostFn = Arc<dyn Fn(&RequestView<'_>) -> u64 + Send + Sync>;
 
@@ -157,16 +157,20 @@ fn first_match(list: &[(Matcher, u64)], request: &RequestView<'_>, awaited: &Awa
 fn largest_value(reader: &Reader, request: &RequestView<'_>, awaited: &Awaited) -> u64 {
     let mut most = None;
     reader.each_value(request, awaited, |value| {
-        most = most.max(Some(value.and_then(number).unwrap_or(1)));
+        most = most.max(Some(value.and_then(parse_cost).unwrap_or(1)));
     });
     most.unwrap_or(1)
 }
 
-fn number(value: &[u8]) -> Option<u64> {
+/// The cost that a request or a response gives as text, with a fraction rounded up. It takes every spelling that a
+/// handler's own parser is likely to, such as `+5`, `1e3` and `.5`, so that none of them gets work for less.
+pub(crate) fn parse_cost(value: &[u8]) -> Option<u64> {
     let text = str::from_utf8(value).ok()?.trim();
     let digits = text.strip_prefix('+').unwrap_or(text);
     // The check of the first character leaves out "inf", "NaN" and negative numbers.
-    let digits = Some(digits).filter(|digits| digits.starts_with(|c: char| c.is_ascii_digit()))?;
+    let digits =
+        Some(digits).filter(|it| it.starts_with(|c: char| c.is_ascii_digit() || c == '.'))?;
     let whole = digits.parse().or_else(|_| digits.parse::<f64>().map(|float| float.ceil() as u64));
-    Some(whole.ok()?.min(MAX_COST))
+    // This is above every quota, and far from overflowing.
+    Some(whole.ok()?.min(MAX_COUNT + 1))
 }

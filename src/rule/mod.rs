@@ -37,6 +37,7 @@ pub use self::{
 };
 pub(crate) use self::{
     collection::{Settings, settings_setters},
+    cost::parse_cost,
     count::{Ending, GRPC_STATUS, is_grpc},
     quota_fn::QuotaFns,
     reader::Awaited,

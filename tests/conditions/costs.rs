@@ -40,11 +40,13 @@ async fn the_first_condition_that_matches_sets_the_cost() {
 #[tokio::test]
 async fn a_source_gives_a_number_or_counts_as_one() {
     let values = [("25", 25), ("+25", 25), ("007", 7), ("0", 0), ("2.1", 3), ("1e1", 10)];
-    let no_numbers = ["", "-5", "abc", "5x", "NaN", "inf", "0x10", "1,000"].map(|text| (text, 1));
+    let fractions = [(".5", 1), (".5e2", 50), ("+.5e2", 50)];
+    let no_numbers =
+        ["", "-5", "abc", "5x", "NaN", "inf", "0x10", "1,000", ".", "++5"].map(|text| (text, 1));
     for source in ["header:account", "account", "slow_account"] {
         let layer = || layer(&rule(&format!("cost = '{source}'")));
         assert_eq!(cost(layer(), "/").await, 1);
-        for (value, expected) in values.into_iter().chain(no_numbers) {
+        for (value, expected) in values.into_iter().chain(fractions).chain(no_numbers) {
             assert_eq!(cost(layer(), &format!("/ | account: {value}")).await, expected, "{value}");
         }
     }

@@ -140,6 +140,15 @@ async fn a_huge_cost_uses_up_the_quota(place: Place) {
 }
 
 #[tokio::test]
+async fn a_true_cost_is_spelled_as_a_cost_in_a_request_is() {
+    for (cost, left) in [("+5", 995), ("1e3", 0), (".5", 999), (".5e2", 950)] {
+        let (layer, limiter) = in_memory(TOKENS);
+        call(&layer, costing(cost), Body::empty()).await;
+        assert_eq!(stored(&limiter).await, left, "{cost}");
+    }
+}
+
+#[tokio::test]
 async fn grpc_settles_from_its_trailers_and_grpc_web_from_its_last_frame() {
     let (layer, limiter) = in_memory(&format!("{TOKENS}; count = ['ok']"));
     let head = |kind| Response::builder().header("content-type", kind);
