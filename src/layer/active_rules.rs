@@ -71,7 +71,7 @@ impl ActiveRules {
             rules.push(ActiveRule {
                 plain_cost: selector
                     .fixed_cost
-                    .filter(|&cost| !selector.is_estimate && !limit.needs_terms(cost)),
+                    .filter(|&cost| !selector.accepts_true_cost && !limit.needs_terms(cost)),
                 limit,
                 text,
                 has_reserve: spec.reserve > 0.0,
@@ -79,7 +79,7 @@ impl ActiveRules {
             });
         }
         let has_response_rules =
-            set.selectors.iter().any(|it| it.reads_response() || it.is_estimate);
+            set.selectors.iter().any(|it| it.reads_response() || it.accepts_true_cost);
         Ok(Self { set, rules, clock, has_response_rules, policies: Policies::default() })
     }
 
@@ -226,7 +226,7 @@ impl ActiveRules {
             quota: selector.quota(request),
             anchor: selector.anchor(request, awaited),
             priority: rule.has_reserve && self.set.priority(request, awaited),
-            is_estimate: selector.is_estimate,
+            cost_may_change: selector.accepts_true_cost,
             max_wait: None,
         };
         check.set_terms(terms, now);

@@ -68,7 +68,7 @@ pub(super) fn admit<B>(
     }
     if rules.has_response_rules {
         awaits_response |= checks.iter().any(|check| rules.selector(check).reads_response());
-        if checks.iter().any(|check| rules.selector(check).is_estimate) {
+        if checks.iter().any(|check| rules.selector(check).accepts_true_cost) {
             for_handler.charges = Charges::take(request, rules, checks);
             awaits_response = true;
         }

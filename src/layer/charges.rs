@@ -101,7 +101,7 @@ impl Charges {
         let mut own = Vec::new();
         for checks in checks.chunk_by_mut(|one, other| one.label == other.label) {
             let first = &checks[0];
-            if rules.selector(first).is_estimate {
+            if rules.selector(first).accepts_true_cost {
                 let (rule, label) = (first.limit().name().clone(), first.label);
                 let held = checks.iter_mut().filter(|check| check.is_held());
                 let checks: OwnedChecks = held.map(Check::detach_charge).collect();

@@ -235,7 +235,7 @@ impl Held {
                 quota,
                 anchor,
                 priority: false,
-                is_estimate: false,
+                cost_may_change: false,
                 max_wait: None,
             };
             let mut check = Check::new(limit.clone(), decision.key.clone(), terms, self.now);

@@ -39,7 +39,7 @@ pub(crate) struct Terms<'a> {
     /// Whether it may use the reserve.
     pub priority: bool,
     /// Whether the caller can change its cost afterwards.
-    pub is_estimate: bool,
+    pub cost_may_change: bool,
     /// How long it would wait, in place of the limit's `max_wait`.
     pub max_wait: Option<u64>,
 }
@@ -242,7 +242,7 @@ impl<'a> Check<'a> {
             let tenant = Tenant { id: Id::of(tenant), weight: self.limit.weight_of(terms.plan) };
             self.extra.get_or_insert_default().tenant = Some(tenant);
         }
-        if terms.is_estimate && self.limit.thresholds.is_some() {
+        if terms.cost_may_change && self.limit.thresholds.is_some() {
             self.set_params(Params { counts_responses: true, ..*self.params() });
             self.traits.awaits_end = true;
         }

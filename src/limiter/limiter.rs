@@ -377,7 +377,7 @@ impl Limiter {
             quota,
             anchor,
             priority,
-            is_estimate: true,
+            cost_may_change: true,
             max_wait,
         };
         Check::new(limit, key, terms, now)

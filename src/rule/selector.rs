@@ -54,7 +54,7 @@ pub(crate) struct Selector {
     /// The response's header or trailer that gives the true cost.
     pub settle_from: Option<HeaderName>,
     /// Whether a true cost may replace what the rule charges. A list of costs is a price list, and no estimate.
-    pub is_estimate: bool,
+    pub accepts_true_cost: bool,
     pub(super) cost: CostReader,
     quota: Option<QuotaFn>,
     /// The cost, if that is the same for every request and nothing else is read for its quota.
@@ -139,7 +139,7 @@ impl Selector {
                 CostReader::Fixed(cost) if !reads_terms => Some(cost),
                 _ => None,
             },
-            is_estimate: settle_from.is_some()
+            accepts_true_cost: settle_from.is_some()
                 || !matches!(cost, CostReader::Fixed(1) | CostReader::List(_)),
             key_id: 0,
             has_conditions: !(rule.when.is_empty() && rule.except.is_empty()),
