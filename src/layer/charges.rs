@@ -51,7 +51,7 @@ struct Estimates {
 pub(super) struct Estimate {
     rule: Arc<str>,
     /// The label of the rule's checks.
-    label: u32,
+    pub label: u32,
     /// `None` if nothing was charged, as under an unlimited plan.
     charged: Option<u64>,
     state: Mutex<State>,
@@ -119,6 +119,11 @@ impl Charges {
         self.0.as_ref().map_or(&[], |estimates| &estimates.own)
     }
 
+    /// The estimate that has taken over the charge of `check`.
+    pub(super) fn of(&self, check: &Check<'_>) -> Option<&Estimate> {
+        self.own().iter().find(|estimate| estimate.label == check.label)
+    }
+
     fn all(&self) -> impl Iterator<Item = &Estimate> {
         let layers = std::iter::successors(Some(self), |it| Some(&it.0.as_ref()?.outer));
         layers.flat_map(Self::own)
@@ -126,10 +131,6 @@ impl Charges {
 }
 
 impl Estimate {
-    pub(super) fn label(&self) -> u32 {
-        self.label
-    }
-
     pub(super) fn is_charged(&self) -> bool {
         self.charged.is_some()
     }

@@ -110,9 +110,9 @@ impl Hold {
             let ending = trailers.map_or(ending, |trailers| ending.with_trailers(trailers));
             trailers.into_iter().for_each(|trailers| held.read_costs(trailers));
             if !was_final {
-                held.end_estimates(ending);
+                held.settle(ending);
             }
-            held.settle(ending, true);
+            held.free_slots(ending);
         }
     }
 
@@ -135,14 +135,13 @@ impl Held {
             self.charges.own().iter().for_each(|estimate| estimate.refund(End::NotRun));
             self.show_true_costs();
             self.charges = Charges::default();
-            self.show(&inside.unreported);
+            self.show_refusals(&inside.unreported);
         }
         self.read_costs(response.headers());
         let (ending, is_final) =
             *self.ending.insert(Ending::of(response.status(), response.headers()));
         if is_final {
-            self.end_estimates(ending);
-            self.settle(ending, false);
+            self.settle(ending);
         } else {
             self.end_estimates_before_status();
             self.grpc_web = TrailerReader::for_response(response.headers()).map(Box::new);
@@ -168,7 +167,7 @@ impl Held {
     }
 
     fn selector(&self, estimate: &Estimate) -> &Selector {
-        &self.rules.set.selectors[estimate.label() as usize]
+        &self.rules.set.selectors[estimate.label as usize]
     }
 
     /// Takes the true costs from the response's headers or trailers.
@@ -180,31 +179,45 @@ impl Held {
         }
     }
 
-    /// Applies `count` and `reset_on` to the estimates. One that is left without a true cost can still get one.
-    fn end_estimates(&mut self, ending: Ending) {
+    /// Applies `count` and `reset_on` to every charge but the slots. It runs once, when the status is final.
+    fn settle(&mut self, ending: Ending) {
         let end = end_of(ending);
-        for estimate in self.charges.own() {
-            let selector = &self.rules.set.selectors[estimate.label() as usize];
-            let resets = estimate.is_charged() && selector.resets_on(&self.method, ending);
-            match &selector.count {
-                Some(count) if !count.lists(ending) => estimate.refund(end),
+        for check in self.checks.iter_mut().filter(|check| !check.is_slot()) {
+            let (selector, estimate) = (self.rules.selector(check), self.charges.of(check));
+            let is_counted = selector.count.as_ref().is_none_or(|count| count.lists(ending));
+            if is_counted && selector.count.is_some() {
+                check.count_in_shadow();
+            }
+            let is_charged = estimate.map_or(check.is_held(), Estimate::is_charged);
+            let resets = is_charged && selector.resets_on(&self.method, ending);
+            match estimate {
+                Some(estimate) if !is_counted => estimate.refund(end),
                 // A refund after the reset would come off what later requests have used.
-                _ if resets => estimate.close(end),
-                _ => estimate.end(end),
+                Some(estimate) if resets => estimate.close(end),
+                // Its true cost can still come.
+                Some(estimate) => estimate.end(end),
+                None => check.settle(if is_counted { check.cost() } else { 0 }, end),
             }
-            for check in self.checks.iter_mut().filter(|check| check.label == estimate.label()) {
-                show_true_cost(check, estimate);
-                if resets {
-                    check.reset_key();
-                }
+            let refunded = (is_charged && !is_counted).then_some(0);
+            if let Some(cost) = estimate.map_or(refunded, Estimate::true_cost) {
+                check.note_true_cost(cost);
             }
+            if resets {
+                check.reset_key();
+            }
+        }
+    }
+
+    fn free_slots(&mut self, ending: Ending) {
+        for check in self.checks.iter_mut().filter(|check| check.is_slot()) {
+            check.settle(check.cost(), end_of(ending));
         }
     }
 
     /// At the head of a gRPC response, ends the estimates that have no use for the status in its trailers.
     fn end_estimates_before_status(&mut self) {
         for estimate in self.charges.own() {
-            let mut checks = self.checks.iter().filter(|check| check.label == estimate.label());
+            let mut checks = self.checks.iter().filter(|check| check.label == estimate.label);
             if self.selector(estimate).count.is_none() && !checks.any(Check::awaits_end) {
                 estimate.end(End::Succeeded);
             }
@@ -212,15 +225,17 @@ impl Held {
         self.show_true_costs();
     }
 
+    /// Makes what the checks say is left agree with the true costs that are known.
     fn show_true_costs(&mut self) {
-        for estimate in self.charges.own() {
-            let checks = self.checks.iter_mut().filter(|check| check.label == estimate.label());
-            checks.for_each(|check| show_true_cost(check, estimate));
+        for check in &mut self.checks {
+            if let Some(cost) = self.charges.of(check).and_then(Estimate::true_cost) {
+                check.note_true_cost(cost);
+            }
         }
     }
 
     /// Adds a check for each refusal by a handle's limiter, so that the response's one set of fields has it.
-    fn show(&mut self, verdict: &Verdict) {
+    fn show_refusals(&mut self, verdict: &Verdict) {
         for decision in verdict.decisions().iter().filter(|decision| !decision.is_allowed()) {
             let mut limits = (0..).zip(self.rules.limits());
             let Some((label, limit)) = limits.find(|(_, limit)| *limit.name() == decision.rule)
@@ -244,34 +259,13 @@ impl Held {
             self.checks.insert(self.checks.partition_point(|it| it.label <= label), check);
         }
     }
-
-    fn settle(&mut self, ending: Ending, slots_too: bool) {
-        let end = end_of(ending);
-        for check in &mut self.checks {
-            let (selector, cost) = (self.rules.selector(check), check.cost());
-            let is_counted = selector.count.as_ref().is_none_or(|count| count.lists(ending));
-            if is_counted && selector.count.is_some() {
-                check.count_in_shadow();
-            }
-            if !check.is_held() || (check.is_slot() && !slots_too) {
-                continue;
-            }
-            check.settle(if is_counted { cost } else { 0 }, end);
-            if !is_counted {
-                check.note_refund(cost);
-            }
-            if selector.resets_on(&self.method, ending) {
-                check.reset_key();
-            }
-        }
-    }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
         // A server does not poll a body that is empty, so its head is all there is to go by.
         if let Some((ending, true)) = self.ending.filter(|_| !std::thread::panicking()) {
-            self.settle(ending, true);
+            self.free_slots(ending);
         }
         let end = if std::thread::panicking() { End::Failed } else { End::Abandoned };
         self.charges.own().iter().for_each(|estimate| estimate.abandon(end));
@@ -280,11 +274,6 @@ impl Drop for Held {
 
 fn end_of(ending: Ending) -> End {
     if ending.failed() { End::Failed } else { End::Succeeded }
-}
-
-/// Makes what the check says is left agree with the true cost, if that is known.
-fn show_true_cost(check: &mut Check<'_>, estimate: &Estimate) {
-    estimate.true_cost().into_iter().for_each(|cost| check.note_true_cost(cost));
 }
 
 impl fmt::Debug for Hold {

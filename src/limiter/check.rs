@@ -551,7 +551,7 @@ impl<'a> Check<'a> {
     }
 
     /// Counts `cost` as left again, after it was given back.
-    pub(crate) fn note_refund(&mut self, cost: u64) {
+    pub(super) fn note_refund(&mut self, cost: u64) {
         let remaining = self.balance.remaining.saturating_add(cost);
         self.balance.remaining = remaining.min(self.params().burst.max(self.balance.remaining));
     }
