@@ -205,13 +205,21 @@ pub(crate) struct Responder {
 }
 
 /// Marks the response of a refusal inside a layer, by a route's rule or by a handle's limiter. The layer then gives
-/// back its own charges.
-#[derive(Clone)]
+/// back its own charges. It is an extension of the response, or the source of a `tonic::Status`.
+#[derive(Clone, thiserror::Error)]
+#[error("refused inside a rate limit layer")]
 pub(crate) struct RefusedInside {
     /// The address of what the layer, its routes and its handles share.
     pub layer: usize,
     /// The decisions that the response has no header fields for yet.
     pub unreported: Verdict,
+}
+
+/// A `Status` displays this, so it shows neither an address in memory nor a client's.
+impl fmt::Debug for RefusedInside {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("RefusedInside")
+    }
 }
 
 impl fmt::Debug for Responder {
@@ -247,6 +255,13 @@ impl Refusal {
 
     pub(crate) fn answered_by(self, responder: Option<Responder>) -> Self {
         Self { responder, ..self }
+    }
+
+    /// The mark for its response, if its limiter came from a layer's handle.
+    #[cfg(any(feature = "axum", feature = "tonic"))]
+    pub(crate) fn refused_inside(&self) -> Option<RefusedInside> {
+        let layer = self.responder.as_ref()?.layer;
+        Some(RefusedInside { layer, unreported: self.verdict().clone() })
     }
 
     /// The usual HTTP status: 429, 503 for the service's own trouble, or that of a rejection, such as 400 for

@@ -65,8 +65,8 @@ impl Handle {
     /// It takes a key as requests yield it, or as an operator types it: an address as text, `"global"`, and
     /// for a list a tuple or the parts with `|` between them.
     ///
-    /// If an axum handler answers with its [`Refusal`](crate::Refusal), the layer gives back that request's own
-    /// charges. For that, the layer keeps each request's charges until its response once this has been called.
+    /// If an axum or a tonic handler answers with its [`Refusal`](crate::Refusal), the layer gives back that request's
+    /// own charges. For that, the layer keeps each request's charges until its response once this has been called.
     pub fn limiter(&self, rule: &str) -> Option<Limiter> {
         let callback = self.0.on_refusal.clone().map(|OnRefusal(respond)| {
             let rules = self.0.rules.clone();

@@ -130,7 +130,7 @@ impl Held {
     /// Returns whether anything is still held.
     fn responded<B>(&mut self, response: &mut Response<B>) -> bool {
         let is_ours = |inside: &&RefusedInside| inside.layer == Arc::as_ptr(&self.shared).addr();
-        if let Some(inside) = response.extensions().get().filter(is_ours) {
+        if let Some(inside) = refused_inside(response).filter(is_ours) {
             self.checks.iter_mut().for_each(Check::give_back);
             self.charges.own().iter().for_each(|estimate| estimate.refund(End::NotRun));
             self.show_true_costs();
@@ -270,6 +270,17 @@ impl Drop for Held {
         let end = if std::thread::panicking() { End::Failed } else { End::Abandoned };
         self.charges.own().iter().for_each(|estimate| estimate.abandon(end));
     }
+}
+
+fn refused_inside<B>(response: &Response<B>) -> Option<&RefusedInside> {
+    // tonic leaves a handler's `Status` in the extensions of the response that it makes from it.
+    #[cfg(feature = "tonic")]
+    if let Some(status) = response.extensions().get::<tonic::Status>()
+        && let Some(inside) = std::error::Error::source(status).and_then(|it| it.downcast_ref())
+    {
+        return Some(inside);
+    }
+    response.extensions().get()
 }
 
 fn end_of(ending: Ending) -> End {

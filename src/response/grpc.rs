@@ -128,6 +128,9 @@ impl From<crate::decision::Refusal> for tonic::Status {
         let details = wait.map(|wait| details(code, reason.title(), wait)).unwrap_or_default();
         let mut status = Self::with_details(i32::from(code).into(), reason.title(), details.into());
         status.metadata_mut().insert(PUSHBACK, pushback(wait).into());
+        if let Some(inside) = refusal.refused_inside() {
+            status.set_source(std::sync::Arc::new(inside));
+        }
         status
     }
 }

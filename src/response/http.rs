@@ -87,7 +87,6 @@ pub(crate) fn fit_to_method(response: &mut Response<RefusalBody>, method: &Metho
 impl axum::response::IntoResponse for crate::decision::Refusal {
     fn into_response(self) -> axum::response::Response {
         use super::body::Callback;
-        use crate::decision::{RefusedInside, Responder};
 
         let callback =
             self.responder.as_ref().and_then(|it| it.callback.as_ref()?.downcast_ref::<Callback>());
@@ -97,10 +96,8 @@ impl axum::response::IntoResponse for crate::decision::Refusal {
             (None, reason) => refusal(reason, problem(reason, self.rules())),
         };
         add_retry_after(response.headers_mut(), self.retry_after.map(crate::clock::nanos));
-        if let Some(Responder { layer, .. }) = self.responder {
-            response
-                .extensions_mut()
-                .insert(RefusedInside { layer, unreported: self.verdict().clone() });
+        if let Some(inside) = self.refused_inside() {
+            response.extensions_mut().insert(inside);
         }
         response.map(axum::body::Body::new)
     }

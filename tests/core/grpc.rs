@@ -18,13 +18,17 @@ use tonic::{
 };
 use tonic_health::{
     ServingStatus,
-    pb::{HealthCheckRequest, health_client::HealthClient},
+    pb::{
+        HealthCheckRequest, HealthCheckResponse,
+        health_client::HealthClient,
+        health_server::{Health, HealthServer},
+    },
     server::health_reporter,
 };
 use tonic_types::StatusExt;
 use tonic_web::{GrpcWebClientLayer, GrpcWebLayer};
 use tower::{Layer, service_fn};
-use tower_quota::{Extracted, OnMissingKey, Quota, RateLimitLayer, Rule, extract};
+use tower_quota::{Extracted, Limiter, OnMissingKey, Quota, RateLimitLayer, Rule, extract};
 
 use crate::{
     setup::*,
@@ -176,6 +180,49 @@ async fn a_callback_may_answer_with_a_status_of_its_own() {
     let status = whole_server(builder.build().unwrap()).await.check(ask()).await.unwrap_err();
     assert_eq!((status.code(), status.message()), (Code::PermissionDenied, "upgrade"));
     assert!(status.metadata().contains_key("ratelimit"));
+}
+
+/// A service whose handler asks a limiter of its own.
+struct Jobs(Limiter);
+
+#[tonic::async_trait]
+impl Health for Jobs {
+    type WatchStream = tokio_stream::Empty<Result<HealthCheckResponse, Status>>;
+
+    async fn check(
+        &self,
+        _: tonic::Request<HealthCheckRequest>,
+    ) -> Result<tonic::Response<HealthCheckResponse>, Status> {
+        drop(self.0.check("127.0.0.1").await?);
+        Ok(HealthCheckResponse::default().into())
+    }
+
+    async fn watch(
+        &self,
+        _: tonic::Request<HealthCheckRequest>,
+    ) -> Result<tonic::Response<Self::WatchStream>, Status> {
+        Err(Status::unimplemented("watch"))
+    }
+}
+
+#[tokio::test]
+async fn a_status_from_a_handles_limiter_gives_back_the_charges_of_that_layer_only() {
+    let limits =
+        || layer([Rule::new("ip", Quota::per_hour(10)), Rule::new("jobs", ONE).path("/never")]);
+    let (ours, another) = (limits(), limits());
+    let jobs = HealthServer::new(Jobs(ours.handle().limiter("jobs").unwrap()));
+    let per_ip = [&ours, &another].map(|layer| layer.handle().limiter("ip").unwrap());
+    let (incoming, address) = listen();
+    let router = Server::builder().layer(ours).layer(another).add_service(jobs);
+    tokio::spawn(router.serve_with_incoming(incoming));
+    let mut client = connect(address).await;
+
+    client.check(ask()).await.unwrap();
+    let status = client.check(ask()).await.unwrap_err();
+    assert_exhausted(&status, Some(secs(60)), "60000");
+    assert_eq!(per_ip.map(|limiter| remaining(&limiter, "127.0.0.1")), [9, 8]);
+    let fields = format!("{:?}", Vec::from_iter(status.metadata().get_all("ratelimit")));
+    assert!(fields.contains(r#"\"jobs\";r=0;t=60"#), "{fields}");
 }
 
 #[tokio::test]
