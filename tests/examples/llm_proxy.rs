@@ -65,6 +65,10 @@ async fn an_estimate_is_settled_down_and_up_after_the_stream(site: Site) {
     let server = start(&site).await;
     let response = complete(server, 4, 500).await;
     assert_eq!((left(&response, "requests"), left(&response, "tokens")), (59, 500));
+    let policies = header(&response, "ratelimit-policy").unwrap();
+    assert!(policies.ends_with(r#""requests";q=60;w=60, "tokens";q=1000;w=60"#), "{policies}");
+    let states = header(&response, "ratelimit").unwrap();
+    assert!(states.ends_with(r#""requests";r=59;t=1, "tokens";r=500;t=1"#), "{states}");
     assert_eq!(text(response).await, "ann ".repeat(4));
     eventually("the true cost of 8", async || tokens_left(server).await == 992).await;
 
@@ -101,11 +105,24 @@ async fn requests_have_a_limit_of_their_own() {
         assert_eq!(response.status(), 200);
         text(response).await;
     }
-    let refused = complete(server, 1, 0).await;
+    eventually("the true costs", async || tokens_left(server).await == 940).await;
+    let refused = complete(server, 1, 5).await;
+    assert_eq!(left(&refused, "tokens"), 940, "a refused request is charged to neither");
     assert_eq!((header(&refused, "retry-after"), left(&refused, "requests")), (Some("1"), 0));
     assert_eq!(json_of(refused).await["error"]["type"], "requests");
     site.wait(1);
     assert_eq!(complete(server, 1, 0).await.status(), 200);
+}
+
+#[tokio::test]
+async fn a_request_without_max_tokens_pays_one_token_and_gets_no_reply() {
+    let server = start(&Site::start(None)).await;
+    let request = Request::post("/v1/completions")
+        .header("authorization", "Bearer ann-key")
+        .header("content-type", "application/json");
+    let body = json!({ "model": "small", "prompt": "tell me a story" });
+    assert_eq!(send_from(1, server, request, body.to_string()).await.status(), 422);
+    assert_eq!(tokens_left(server).await, 999);
 }
 
 #[tokio::test]
