@@ -15,7 +15,7 @@ use super::{
 const MAX_READINGS: usize = 16;
 
 /// The keys that one given key can mean, the literal reading first.
-pub(crate) type Readings = SmallVec<[Key; 2]>;
+type Readings = SmallVec<[Key; 2]>;
 
 /// What requests yield for one part of a key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use super::network::Network;
 pub(crate) const LONG: usize = 128;
 
 /// The start of a text's SHA-256 digest, which is its name in a store.
-pub(crate) type TextDigest = [u8; 15];
+type TextDigest = [u8; 15];
 
 /// The usual API key fits without an allocation.
 pub(super) type Bytes = SmallVec<[u8; 64]>;

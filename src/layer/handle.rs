@@ -16,7 +16,7 @@ use crate::{
     error::Error,
     extract::body::unreadable,
     limiter::{self, BlockedClient, Check, Limiter, Offender},
-    response::{Callback, http::forbid_caching},
+    response::{Callback, http::uncached},
     rule::{Explanation, Rules},
     store::StoreError,
     usage::Usage,
@@ -71,15 +71,13 @@ impl Handle {
         let callback = self.0.on_refusal.clone().map(|OnRefusal(respond)| {
             let rules = self.0.rules.clone();
             let callback: Callback = Box::new(move |refusal| {
-                let mut response = respond(refusal, &rules.load_full().set.view(&Request::new(())));
-                forbid_caching(response.headers_mut());
-                response
+                uncached(respond(refusal, &rules.load_full().set.view(&Request::new(()))))
             });
             Arc::new(callback) as _
         });
         self.0.may_refuse_inside.store(true, Relaxed);
         let responder = Responder { layer: Arc::as_ptr(&self.0).addr(), callback };
-        self.0.reloads.lock().registry.limiter(rule, Some(responder))
+        self.0.reloads.lock().registry.limiter(rule, responder)
     }
 
     /// The usage of every key of a rule with `history`, in no order. With a store that is the whole fleet's, read
@@ -101,13 +99,8 @@ impl Handle {
         let (rules, request) = (self.0.rules.load_full(), head_of(request));
         async move {
             let checks = checks_of_caller(&rules, &request).await;
-            Verdict(
-                join_all(checks.into_iter().map(limiter::peek))
-                    .await
-                    .into_iter()
-                    .map(|(decision, _)| decision)
-                    .collect(),
-            )
+            let peeked = join_all(checks.into_iter().map(limiter::peek)).await;
+            Verdict(peeked.into_iter().map(|(decision, _)| decision).collect())
         }
     }
 

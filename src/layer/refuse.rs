@@ -37,10 +37,7 @@ pub(super) fn refusal(
         None => from_callback(layer, request, || denial.refusal(checks)),
     };
     let mut response = match custom {
-        Some(mut response) => {
-            plain::forbid_caching(response.headers_mut());
-            response
-        }
+        Some(response) => plain::uncached(response),
         None if is_grpc => grpc::refusal(request.headers(), reason, wait).map(Into::into),
         None => {
             let mut labels: smallvec::SmallVec<[_; 4]> =
@@ -77,10 +74,7 @@ pub(super) fn rejection(
 ) -> Response<RefusalBody> {
     let response =
         match from_callback(layer, request, || Refusal::rejection(status, message.clone())) {
-            Some(mut response) => {
-                plain::forbid_caching(response.headers_mut());
-                response
-            }
+            Some(response) => plain::uncached(response),
             None if is_grpc(request.headers()) => {
                 grpc::rejection(request.headers(), status, &message).map(Into::into)
             }

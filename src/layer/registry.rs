@@ -10,7 +10,8 @@ use crate::{
     decision::Responder,
     error::Error,
     extract::source::Extractors,
-    limiter::{Context, Limit, Limiter, RuleState},
+    key::Keying,
+    limiter::{Context, Limit, Limiter, RuleState, Spec},
     rule::{QuotaFns, Rule, Rules, Settings},
 };
 
@@ -84,24 +85,17 @@ impl Registry {
 
     /// Builds `rules` on the state that their names have. It changes nothing.
     pub(super) fn build(&self, rules: Rules) -> Result<Arc<ActiveRules>, Error> {
-        let built = ActiveRules::new(
-            rules,
-            &self.extractors,
-            self.context.clock.clone(),
-            |spec, keying| {
-                spec.validate_addresses(&keying)?;
-                let known = self.states.get(spec.name.as_str()).into_iter().flatten();
-                let earlier: Vec<_> =
-                    known.clone().filter(|state| state.precedes(spec, &keying)).collect();
-                let state = known.clone().find(|state| state.is_for(spec, &keying)).cloned();
-                let state =
-                    state.unwrap_or_else(|| Arc::new(RuleState::new(spec, &keying, &self.context)));
-                let mut limit = Limit::new(spec, keying, &self.context, state)?;
-                limit.succeed(earlier.into_iter());
-                Ok(limit)
-            },
-        );
-        built.map(Arc::new)
+        let limit = |spec: &Spec, keying: Keying| {
+            spec.validate_addresses(&keying)?;
+            let known = self.states.get(spec.name.as_str()).into_iter().flatten();
+            let earlier = known.clone().filter(|state| state.precedes(spec, &keying));
+            let earlier: Vec<_> = earlier.collect();
+            let state = known.clone().find(|state| state.is_for(spec, &keying)).cloned();
+            let new = || Arc::new(RuleState::new(spec, &keying, &self.context));
+            let state = state.unwrap_or_else(new);
+            Limit::new(spec, keying, &self.context, state, &earlier)
+        };
+        ActiveRules::new(rules, &self.extractors, self.context.clock.clone(), limit).map(Arc::new)
     }
 
     /// Puts these limits in force in place of all others.
@@ -168,10 +162,6 @@ impl Registry {
         self.in_force.get(rule).cloned()
     }
 
-    pub(super) fn has(&self, rule: &str) -> bool {
-        self.in_force.contains_key(rule)
-    }
-
     /// The limits in force, by name.
     pub(super) fn limits(&self) -> Vec<Arc<Limit>> {
         let mut limits: Vec<_> = self.in_force.values().cloned().collect();
@@ -184,13 +174,9 @@ impl Registry {
         self.states.values().flatten()
     }
 
-    pub(super) fn limiter(&mut self, rule: &str, responder: Option<Responder>) -> Option<Limiter> {
+    pub(super) fn limiter(&mut self, rule: &str, responder: Responder) -> Option<Limiter> {
         let (name, limit) = self.in_force.get_key_value(rule)?;
-        Some(
-            self.limiters
-                .entry(name.clone())
-                .or_insert_with(|| Limiter::over(limit.clone(), responder))
-                .clone(),
-        )
+        let new = || Limiter::over(limit.clone(), Some(responder));
+        Some(self.limiters.entry(name.clone()).or_insert_with(new).clone())
     }
 }

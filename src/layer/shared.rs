@@ -111,7 +111,7 @@ impl Shared {
 
     pub(super) fn add_route(self: &Arc<Self>, rule: Rule) -> Result<Arc<LayerRules>, Error> {
         let Reloads { registry, routes, .. } = &mut *self.reloads.lock();
-        if registry.has(rule.name()) {
+        if registry.limit(rule.name()).is_some() {
             return Err(name_is_taken(&rule));
         }
         let active = registry.build(route_rules(&rule, &registry.rules))?;

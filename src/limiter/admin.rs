@@ -28,7 +28,7 @@ pub struct BlockedClient {
 }
 
 /// Where a key stands, and whether the store said so.
-pub(crate) type Peeked = (Decision, Result<(), StoreError>);
+pub(super) type Peeked = (Decision, Result<(), StoreError>);
 
 /// Where the check's key stands. While the store cannot answer, this is what the node last saw.
 pub(crate) async fn peek(mut check: Check<'_>) -> Peeked {

@@ -68,7 +68,7 @@ impl LimiterBuilder {
         }
         let context = self.context.build();
         let state = Arc::new(RuleState::new(&self.spec, &Keying::any(), &context));
-        let limit = Limit::new(&self.spec, Keying::any(), &context, state)?;
+        let limit = Limit::new(&self.spec, Keying::any(), &context, state, &[])?;
         limit.activate();
         Ok(Limiter::over(Arc::new(limit), None))
     }

@@ -396,7 +396,7 @@ impl<'a> Check<'a> {
 
     /// Whether the client is told of it. It is not if the quota is unlimited and the key is not blocked.
     #[inline(always)]
-    pub(crate) fn is_visible(&self) -> bool {
+    pub(super) fn is_visible(&self) -> bool {
         self.traits.rank != Rank::Shadow && (!self.unlimited || self.refuses())
     }
 

@@ -113,17 +113,12 @@ fn charge_table(check: &mut Check<'_>, now: Now) {
         if is_adaptive {
             check.limit().state.adaptive.finish(None, None);
         }
-        note_new_block(check, block_started, now);
+        if block_started {
+            check.list_as_blocked(now);
+        }
         check.has_tested_block = check.deadline == 0;
     }
     check.set_status(allowed, blocked, Paid::Table);
-}
-
-#[inline]
-fn note_new_block(check: &Check<'_>, block_started: bool, now: Now) {
-    if block_started {
-        check.list_as_blocked(now);
-    }
 }
 
 /// Carries the check at `index` through its shared limit, until it is decided or has to wait.
@@ -291,7 +286,9 @@ fn start_blocks(checks: &mut [Check<'_>], now: Now) -> Option<Wait> {
         } else {
             let result =
                 check.limit().table.apply(check.id, &check.operation(Action::Probe, now), now);
-            note_new_block(check, result.block_started, now);
+            if result.block_started {
+                check.list_as_blocked(now);
+            }
             check.take_probe(&result);
         }
     }

@@ -97,12 +97,14 @@ pub(crate) struct Limit {
 }
 
 impl Limit {
-    /// Builds the limit without touching `state`, so that a rejected reload changes nothing.
+    /// Builds the limit without touching `state`, so that a rejected reload changes nothing. A long quota in memory
+    /// takes over each key from the `earlier` states, when it next meets that key.
     pub(crate) fn new(
         spec: &Spec,
         keying: Keying,
         context: &Context,
         state: Arc<RuleState>,
+        earlier: &[&Arc<RuleState>],
     ) -> Result<Self, Error> {
         let outbox = state.outbox.clone().filter(|_| !spec.is_per_node());
         let params = Params { is_shared: outbox.is_some(), ..spec.validate(&keying)? };
@@ -114,7 +116,7 @@ impl Limit {
         let mut limit = Self {
             table: state.table.clone(),
             queues: state.queues.clone(),
-            earlier_tables: Vec::new(),
+            earlier_tables: earlier.iter().map(|state| state.table.clone()).collect(),
             tiers: Vec::with_capacity(1),
             plans: HashMap::default(),
             overrides: HashMap::default(),
@@ -167,11 +169,6 @@ impl Limit {
         Ok(limit)
     }
 
-    /// Has a long quota in memory take over each key from these states, when it next meets that key.
-    pub(crate) fn succeed<'a>(&mut self, earlier: impl Iterator<Item = &'a Arc<RuleState>>) {
-        self.earlier_tables = earlier.map(|state| state.table.clone()).collect();
-    }
-
     /// Whether a check that brings nothing but this cost needs its [terms](super::Check::set_terms) worked out.
     pub(crate) fn needs_terms(&self, cost: u64) -> bool {
         let [Tier { reserve: 0, max_wait: 0, unlimited: false, params, .. }] = self.tiers[..]
@@ -200,7 +197,7 @@ impl Limit {
             return Ok(index);
         }
         let params = spec.params_from(self.tiers[0].params, Some(quota), Some(field))?;
-        self.tiers.push(self.tier(Some(spec.tier_quota(quota)), params));
+        self.tiers.push(self.tier(Some(spec.tier_quota(quota, params.kind)), params));
         Ok(*known.entry(quota).or_insert(self.tiers.len() as u32 - 1))
     }
 
@@ -235,7 +232,7 @@ impl Limit {
 
     /// The tier for a quota that is given at run time. One that this limit cannot count is logged, and
     /// gives `None`.
-    pub(super) fn tier_of(&self, quota: Quota) -> Option<Tier> {
+    fn tier_of(&self, quota: Quota) -> Option<Tier> {
         let own = &self.tiers[0];
         let quota = match own.quota {
             Some(own_quota) if own.params.kind.is_bucket() => quota.inheriting_burst(own_quota),

@@ -19,13 +19,10 @@ mod observe;
 mod offenders;
 mod pending;
 mod permit;
-
 mod reservation;
 mod rule_state;
-
 mod settings;
 mod store_call;
-
 pub(crate) mod verdict;
 mod wait_queue;
 

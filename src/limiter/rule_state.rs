@@ -31,7 +31,6 @@ impl RuleState {
             outbox: store.clone().map(outbox),
             adaptive: AdaptiveLimiter::new(&namespace.rule, clock.clone(), load.clone()),
             queues: Arc::default(),
-
             table,
             namespace,
         }

@@ -66,10 +66,12 @@ pub(crate) fn add_retry_after(headers: &mut HeaderMap, wait: Option<u64>) {
 
 /// Keeps a response of the user's from being cached, unless it says otherwise. It may have a status such as
 /// 200, which a CDN would serve to everyone.
-pub(crate) fn forbid_caching(headers: &mut HeaderMap) {
-    if let Ok(entry) = headers.try_entry(CACHE_CONTROL) {
+#[inline]
+pub(crate) fn uncached(mut response: Response<RefusalBody>) -> Response<RefusalBody> {
+    if let Ok(entry) = response.headers_mut().try_entry(CACHE_CONTROL) {
         _ = entry.or_try_insert(HeaderValue::from_static("no-store"));
     }
+    response
 }
 
 /// Takes the body off the answer to a HEAD request, which hyper would send over HTTP/2.

@@ -155,11 +155,9 @@ impl Reader {
                 values => values.first().map(|value| &**value).into(),
             },
             Source::Param(name) => pattern::capture(self.patterns(), request.paths(), name).into(),
-
             Source::Path => request.paths().1.into(),
             Source::Route => self.route(request).into(),
             Source::Method => request.method().as_str().into(),
-
             Source::Custom(extractor) => extractor.extract(request),
             Source::Async(extractor) => {
                 result_of(extractor, awaited).cloned().unwrap_or(Extracted::Missing)

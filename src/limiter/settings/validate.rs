@@ -124,20 +124,8 @@ impl Spec {
     }
 
     /// A plan's or an override's quota, with the burst that it gets in a bucket.
-    pub(crate) fn tier_quota(&self, quota: Quota) -> Quota {
-        match self.quota() {
-            Some(own) if self.kind().is_bucket() => quota.inheriting_burst(own),
-            _ => quota,
-        }
-    }
-
-    /// The params of `quota`, or of the slots or the breaker. An error is put down to `field` if given.
-    pub(crate) fn params(
-        &self,
-        quota: Option<Quota>,
-        field: Option<&str>,
-    ) -> Result<Params, Error> {
-        self.params_from(self.shared_params()?, quota, field)
+    pub(crate) fn tier_quota(&self, quota: Quota, kind: Kind) -> Quota {
+        self.quota().filter(|_| kind.is_bucket()).map_or(quota, |own| quota.inheriting_burst(own))
     }
 
     /// What all of the rule's quotas have in common. It reads every plan and override.
@@ -168,13 +156,12 @@ impl Spec {
             is_metered: self.history.is_some() || !self.notify_at.is_empty(),
             history: self.history.unwrap_or(0).min(MAX_HISTORY) as u8,
             several_periods: self.quota_varies || periods.any(|period| Some(period) != first),
-
             ..params
         })
     }
 
-    /// The same as [`params`](Self::params), from the params of another of the rule's quotas. It takes no longer
-    /// for a rule with many plans or overrides.
+    /// The params of `quota`, or of the slots or the breaker, from those of another of the rule's quotas. It takes no
+    /// longer for a rule with many plans or overrides. An error is put down to `field` if given.
     pub(crate) fn params_from(
         &self,
         other: Params,
@@ -185,9 +172,8 @@ impl Spec {
             (Some(field), Some(quota)) => self.error(field, format_args!("\"{quota}\": {problem}")),
             _ => self.error(own, problem),
         };
-        let params = match (quota, self.quota().filter(|_| other.kind.is_bucket())) {
-            (Some(quota), Some(own)) => other.for_quota(quota.inheriting_burst(own)),
-            (Some(quota), None) => other.for_quota(quota),
+        let params = match quota {
+            Some(quota) => other.for_quota(self.tier_quota(quota, other.kind)),
             _ if matches!(other.kind, Kind::Slots | Kind::Breaker) => Ok(other),
             _ => Err(("limit", "a rule needs one of `limit`, `in_flight` and `breaker`")),
         };
@@ -328,7 +314,7 @@ impl Spec {
         self.validate_usage()?;
         let has_no_weight = self.weights.iter().any(|(_, weight)| *weight == 0);
         self.forbid(&[("weights", has_no_weight)], "each must be 1 or more")?;
-        self.params(self.quota(), None)
+        self.params_from(self.shared_params()?, self.quota(), None)
     }
 
     pub(crate) fn anchor(&self) -> Result<Option<Anchor>, Error> {
