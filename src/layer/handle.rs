@@ -138,7 +138,7 @@ impl Handle {
                 &awaited,
                 names,
                 |index, key, plan, quota, anchor| {
-                    rules.rules[index].limit.terms_for(key, plan, quota, anchor)
+                    rules.rules[index].limit.quota_and_period(key, plan, quota, anchor)
                 },
             )
         }

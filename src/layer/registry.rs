@@ -130,7 +130,7 @@ impl Registry {
     /// Forgets the states that no rule uses, once all in them has expired.
     fn retire(&mut self) {
         let Self { states, limiters, in_force, retired, .. } = self;
-        limiters.retain(|name, limiter| in_force.contains_key(name) || limiter.is_shared());
+        limiters.retain(|name, limiter| in_force.contains_key(name) || limiter.has_clones());
         retired.clear();
         states.retain(|name, states| {
             let current = in_force.get(name).map(|limit| limit.state());

@@ -529,7 +529,7 @@ impl<'a> Check<'a> {
         }
     }
 
-    /// Takes in the result of a look that charged nothing.
+    /// Takes in the result of a peek that charged nothing.
     pub(super) fn observe(&mut self, result: &OpResult) {
         self.decide(result, Paid::Nothing);
         if result.allowed {

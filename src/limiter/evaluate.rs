@@ -82,7 +82,7 @@ pub(crate) fn evaluate(checks: &mut [Check<'_>], phase: Phase, now: Now) -> Opti
 #[inline(never)]
 fn charge_table(check: &mut Check<'_>, now: Now) {
     if check.uncounted {
-        // It is only looked at for a block.
+        // An unlimited quota is only checked for a block.
         return check.decide(&check.peek_cached(0, now), Paid::Nothing);
     }
     let limit = check.limit();

@@ -33,7 +33,7 @@ pub(crate) struct Tier {
     pub(super) reserve: u64,
     pub(super) max_wait: u64,
     pub(super) unlimited: bool,
-    /// Whether it is unlimited and not [billed](Params::is_billed), so that it is only looked at for a block.
+    /// Whether it is unlimited and not [billed](Params::is_billed), so that it is only checked for a block.
     pub(super) uncounted: bool,
 }
 
@@ -64,7 +64,7 @@ pub(super) struct Traits {
 
 #[derive(Debug)]
 pub(crate) struct Limit {
-    /// These two are the state's, one pointer nearer.
+    /// `table` and `queues` are those of `state`, kept here to spare each request a pointer.
     pub(super) table: Arc<Table>,
     pub(super) queues: Arc<WaitQueues>,
     /// The tables of the algorithms that the rule had before, which may still hold keys.
@@ -84,8 +84,8 @@ pub(crate) struct Limit {
     anchor: Option<Anchor>,
     overage: Option<Overage>,
     pub(super) thresholds: Option<Thresholds>,
-    /// Whether the rule has `count`.
-    pub(super) has_count: bool,
+    /// Whether the rule has `count` or `settle_from`.
+    pub(super) counts_responses: bool,
     pub(super) reporter: Reporter,
     pub(super) state: Arc<RuleState>,
     pub(super) clock: Clock,
@@ -147,7 +147,7 @@ impl Limit {
             anchor: spec.anchor()?,
             overage: spec.overage,
             thresholds: (!spec.notify_at.is_empty()).then(|| thresholds(spec, context)),
-            has_count: spec.counts_responses,
+            counts_responses: spec.counts_responses,
             reporter: Reporter::new(rule, params.kind, spec.reveal_key, context.observer.clone()),
             clock: context.clock.clone(),
             max_keys: spec.max_keys.unwrap_or(MAX_KEYS),
@@ -328,7 +328,7 @@ impl Limit {
     }
 
     /// The quota that holds for `key`, and the start and end of its period if that is a fixed window.
-    pub(crate) fn terms_for(
+    pub(crate) fn quota_and_period(
         &self,
         key: &Key,
         plan: Option<&Key>,

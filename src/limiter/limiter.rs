@@ -74,8 +74,7 @@ impl Limiter {
         self.current.store(limit);
     }
 
-    /// Whether a clone of it exists.
-    pub(crate) fn is_shared(&self) -> bool {
+    pub(crate) fn has_clones(&self) -> bool {
         Arc::strong_count(&self.current) > 1
     }
 

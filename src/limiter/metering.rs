@@ -31,7 +31,7 @@ impl Check<'_> {
     pub(super) fn meter_start(&mut self, now: Now) {
         if self.is_held() {
             self.meter(now);
-        } else if !self.limit().has_count {
+        } else if !self.limit().counts_responses {
             self.count_in_shadow();
         }
     }

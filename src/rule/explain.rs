@@ -86,20 +86,20 @@ impl RuleSet {
         distinct(matching.flat_map(|selector| &selector.awaits).chain(exempt_and_priority))
     }
 
-    /// `rules` has each rule's name, and whether it is a shadow. `terms` is given a rule's index, the
+    /// `rules` has each rule's name, and whether it is a shadow. `quota_of` is given a rule's index, the
     /// key, the plan, what `quota_fn` gave and the anchor.
     pub(crate) fn explain<'a>(
         &self,
         request: &RequestView<'_>,
         awaited: &Awaited,
         rules: impl Iterator<Item = (&'a str, bool)>,
-        terms: impl Fn(usize, &Key, Option<&Key>, Option<Quota>, Option<Anchor>) -> QuotaAndPeriod,
+        quota_of: impl Fn(usize, &Key, Option<&Key>, Option<Quota>, Option<Anchor>) -> QuotaAndPeriod,
     ) -> Explanation {
-        let exempt = self.exempt_and_priority.exempt.favour(request, awaited);
+        let exempt = self.exempt_and_priority.exempt.surely_match(request, awaited);
         let effect = |index, name, selector: &Selector| {
             let exemption = exempt.then(|| "the request is exempt".to_owned());
-            let is_read =
-                selector.applies(request) && !self.exempt_and_priority.exempt.favour(request, &[]);
+            let is_read = selector.applies(request)
+                && !self.exempt_and_priority.exempt.surely_match(request, &[]);
             let body = if is_read { selector.check_body(awaited) } else { Ok(()) };
             if body.is_ok()
                 && let Some(reason) = exemption.or_else(|| mismatch(selector, request, awaited))
@@ -110,7 +110,7 @@ impl RuleSet {
             match key.and_then(|key| Ok((key, selector.plan(request, awaited)?))) {
                 Ok((key, plan)) => {
                     let anchor = selector.anchor(request, awaited);
-                    let (quota, period) = terms(
+                    let (quota, period) = quota_of(
                         index,
                         &key,
                         plan.as_ref(),
@@ -156,11 +156,14 @@ fn mismatch(selector: &Selector, request: &RequestView<'_>, awaited: &Awaited) -
     };
     if let Some(reason) = first_failure(&selector.route) {
         Some(reason)
-    } else if !selector.when.limit(request, awaited) {
+    } else if !selector.when.may_match(request, awaited) {
         let reasons: Vec<_> = selector.when.all().iter().filter_map(first_failure).collect();
         Some(format!("`when`: {}", reasons.join("; ")))
     } else {
-        selector.except.favour(request, awaited).then(|| "the request matches `except`".into())
+        selector
+            .except
+            .surely_match(request, awaited)
+            .then(|| "the request matches `except`".into())
     }
 }
 

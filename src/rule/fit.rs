@@ -1,7 +1,7 @@
 //! How well a request fits a condition.
 
 /// A request can be ambiguous: its path has two spellings, it repeats a header, or a look-up is not
-/// done yet. A limit applies on `Maybe`, and a favour such as an exemption needs `Yes`, so that
+/// done yet. A limit applies on `Maybe`, and an exemption or priority needs `Yes`, so that
 /// ambiguity never helps a client.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fit {

@@ -182,15 +182,15 @@ impl Matchers {
         &self.any.items
     }
 
-    /// Whether the request surely meets one, which is what a favour needs.
+    /// Whether the request surely meets one, as `exempt`, `except` and `priority` need.
     #[inline]
-    pub(super) fn favour(&self, request: &RequestView<'_>, awaited: &Awaited) -> bool {
+    pub(super) fn surely_match(&self, request: &RequestView<'_>, awaited: &Awaited) -> bool {
         !self.all().is_empty() && self.fit(request, awaited) == Fit::Yes
     }
 
     /// Whether the request may meet one, which is enough for a limit. No conditions take every request.
     #[inline]
-    pub(super) fn limit(&self, request: &RequestView<'_>, awaited: &Awaited) -> bool {
+    pub(super) fn may_match(&self, request: &RequestView<'_>, awaited: &Awaited) -> bool {
         self.all().is_empty() || self.fit(request, awaited) != Fit::No
     }
 

@@ -137,7 +137,7 @@ impl RuleSet {
         buffer: &'a mut Selection,
     ) -> &'a [u32] {
         match &self.index {
-            _ if self.exempt_and_priority.exempt.favour(request, &[]) => &[],
+            _ if self.exempt_and_priority.exempt.surely_match(request, &[]) => &[],
             None => &self.all,
             Some(index) => look_up(index, request, buffer),
         }
@@ -150,7 +150,7 @@ impl RuleSet {
 
     /// Whether the request may use what rules keep in `reserve`.
     pub(crate) fn priority(&self, request: &RequestView<'_>, awaited: &Awaited) -> bool {
-        self.exempt_and_priority.priority.favour(request, awaited)
+        self.exempt_and_priority.priority.surely_match(request, awaited)
     }
 
     /// The answer to a request that has no key for `rule`, unless that only skips the rule.

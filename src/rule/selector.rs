@@ -186,7 +186,7 @@ impl Selector {
         if own.is_empty() { when } else { Needs { paths: own, ..when } }
     }
 
-    /// Whether the rule applies. Where that takes a look-up, it is true, and `key` has the last word.
+    /// Whether the rule applies. Where that takes a look-up, it is true, and `read_key` tests again.
     #[inline]
     pub(crate) fn applies(&self, request: &RequestView<'_>) -> bool {
         (self.route.0.is_empty() || self.route.fit(request, &[]) != Fit::No)
@@ -194,7 +194,7 @@ impl Selector {
     }
 
     fn meets_conditions(&self, request: &RequestView<'_>, awaited: &Awaited) -> bool {
-        self.when.limit(request, awaited) && !self.except.favour(request, awaited)
+        self.when.may_match(request, awaited) && !self.except.surely_match(request, awaited)
     }
 
     /// Refuses a request with a field of its body that the rule needs and cannot read. Taken as missing, the field
@@ -221,7 +221,7 @@ impl Selector {
         key: &mut KeyRef<'r>,
     ) -> Result<(), Keyless> {
         if let Some(exempt_and_priority) = &self.recheck
-            && (exempt_and_priority.exempt.favour(request, awaited)
+            && (exempt_and_priority.exempt.surely_match(request, awaited)
                 || !self.meets_conditions(request, awaited))
         {
             return Err(Keyless::Skip);
@@ -230,7 +230,7 @@ impl Selector {
     }
 
     /// Whether the rule applies to some request of this caller, whatever its path and method, and has one
-    /// key for them all. Where that takes a look-up, it is true, and `caller_key` has the last word.
+    /// key for them all. Where that takes a look-up, it is true, and `caller_key` tests again.
     pub(crate) fn applies_to_caller(&self, request: &RequestView<'_>) -> bool {
         !self.key.parts.iter().any(Reader::is_about_the_target) && self.takes_caller(request, &[])
     }
@@ -240,7 +240,7 @@ impl Selector {
             && self.except.fit_caller(request, awaited) != Fit::Yes
     }
 
-    /// What `key` is to `applies`, for `applies_to_caller`.
+    /// The caller's key, under a rule that [applies to it](Self::applies_to_caller).
     pub(crate) fn caller_key(
         &self,
         request: &RequestView<'_>,

@@ -54,7 +54,7 @@ pub(crate) struct Spec {
     pub overage: Option<Overage>,
     pub history: Option<u32>,
     pub notify_at: Vec<f64>,
-    /// Whether the rule has `count`, so that a charge is pending until its response is known.
+    /// Whether the rule has `count` or `settle_from`, so that a charge is pending until its response is known.
     pub counts_responses: bool,
     /// Whether requests bring an anchor.
     pub anchored: bool,
