@@ -11,12 +11,11 @@ use super::{
     wait_queue::{QueueId, TenantSlot},
 };
 use crate::{
-    algorithm::{Action, Anchor, Kind, NotAnAnchor, OpResult, Operation, Params, Ticket},
+    algorithm::{Action, Kind, OpResult, Operation, Params, Ticket},
     clock::{MILLISECOND, Now, nanos},
     decision::{Decision, Reason},
     key::{Key, KeyRef},
-    quota::Quota,
-    remote::{Ask, Decided, Payment, Remote, RemoteCheck},
+    remote::{Ask, Payment, Remote, RemoteCheck},
     table::Id,
 };
 
@@ -26,23 +25,6 @@ pub(super) const BOOK_AHEAD: u64 = 100 * MILLISECOND;
 
 /// The checks of a request that outlive the call which made them.
 pub(crate) type OwnedChecks = SmallVec<[Check<'static>; 1]>;
-
-/// What a request asks of a limit, beside its key.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Terms<'a> {
-    pub cost: u64,
-    pub plan: Option<&'a Key>,
-    /// Whose turn it takes when it waits.
-    pub tenant: Option<&'a Key>,
-    pub quota: Option<Quota>,
-    pub anchor: Result<Option<Anchor>, NotAnAnchor>,
-    /// Whether it may use the reserve.
-    pub priority: bool,
-    /// Whether the caller can change its cost afterwards.
-    pub cost_may_change: bool,
-    /// How long it would wait, in place of the limit's `max_wait`.
-    pub max_wait: Option<u64>,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Status {
@@ -89,10 +71,10 @@ impl Balance {
 #[derive(Debug, Default)]
 pub(super) struct Extra {
     /// In place of its tier's, after an anchor, an adaptive limit or a quota given at run time.
-    params: Option<Params>,
+    pub params: Option<Params>,
     /// The tier of a quota that was given at run time.
-    tier: Option<Box<Tier>>,
-    tenant: Option<Tenant>,
+    pub tier: Option<Box<Tier>>,
+    pub tenant: Option<Tenant>,
     pub tenant_slot: Option<TenantSlot>,
     pub remote: RemoteCheck,
     pub payment: Option<Payment>,
@@ -118,7 +100,7 @@ pub(crate) struct Check<'a> {
     pub(super) start: Option<Start>,
     /// The caller's own number for the limit.
     pub label: u32,
-    tier: u32,
+    pub(super) tier: u32,
     pub(super) status: Status,
     pub(super) paid: Paid,
     pub(super) traits: Traits,
@@ -128,9 +110,9 @@ pub(crate) struct Check<'a> {
     /// Whether it is also charged nothing.
     pub(super) uncounted: bool,
     /// Whether its quota has an overage.
-    has_overage: bool,
+    pub(super) has_overage: bool,
     /// Whether an adaptive limit has lowered its quota.
-    lowered: bool,
+    pub(super) lowered: bool,
     /// Whether the request has stood in a queue, and so goes before those that still do.
     pub(super) has_queued: bool,
     /// Whether the turn that it booked has come.
@@ -142,14 +124,6 @@ pub(crate) struct Check<'a> {
 }
 
 impl<'a> Check<'a> {
-    #[inline(always)]
-    pub(crate) fn new(limit: Arc<Limit>, key: Key, terms: Terms<'_>, now: Now) -> Self {
-        let mut check = Self::blank(Cow::Owned(limit), 0, terms.cost);
-        check.set_key(key);
-        check.set_terms(terms, now);
-        check
-    }
-
     /// A check that has yet to be given its key, and its [terms](Self::set_terms) unless its limit
     /// [needs none](Limit::needs_terms). The layer puts it in its place first, and fills it in there.
     #[inline(always)]
@@ -212,92 +186,6 @@ impl<'a> Check<'a> {
         if !self.traits.is_shared {
             self.limit.table.prefetch(id);
         }
-    }
-
-    /// Works out the quota and the cost, once the key is known.
-    pub(crate) fn set_terms(&mut self, terms: Terms<'_>, now: Now) {
-        let given;
-        (self.tier, given) = self.limit.tier_for(&self.key, terms.plan, terms.quota);
-        if let Some(tier) = given {
-            let extra = self.extra.get_or_insert_default();
-            (extra.params, extra.tier) = (Some(tier.params), Some(tier));
-        }
-        let &Tier {
-            reserve, max_wait, unlimited, uncounted, params: Params { overage, .. }, ..
-        } = self.tier();
-        (self.uncounted, self.has_overage) = (uncounted, overage > 0);
-        let max_wait = terms.max_wait.unwrap_or(max_wait);
-        self.cost = if matches!(self.kind(), Kind::Slots | Kind::Breaker) { 1 } else { terms.cost };
-        (self.need, self.priority, self.unlimited) = (self.cost, terms.priority, unlimited);
-        let anchor = terms.anchor.unwrap_or_else(|problem| {
-            self.limit.reporter.unreadable_anchor(problem, now.monotonic);
-            None
-        });
-        if max_wait | reserve != 0 || uncounted || anchor.is_some() || self.limit.adaptive {
-            self.adjust(anchor, reserve, max_wait, now);
-        } else if !self.params().may_pass(self.cost) {
-            self.status = Status::Refused(Reason::Impossible);
-        }
-        if let Some(tenant) = terms.tenant {
-            let tenant = Tenant { id: Id::of(tenant), weight: self.limit.weight_of(terms.plan) };
-            self.extra.get_or_insert_default().tenant = Some(tenant);
-        }
-        if terms.cost_may_change && self.limit.thresholds.is_some() {
-            self.set_params(Params { counts_responses: true, ..*self.params() });
-            self.traits.awaits_end = true;
-        }
-        if !self.limit.earlier_tables.is_empty() {
-            self.take_over_key(now);
-        }
-    }
-
-    /// Brings in what a long quota's key has used under the algorithms that its rule had before.
-    #[cold]
-    fn take_over_key(&self, now: Now) {
-        let (limit, params) = (self.limit(), self.params());
-        for earlier in
-            limit.earlier_tables.iter().filter(|table| params.is_long() && !table.is_empty())
-        {
-            limit.table.take_over(earlier, self.id, params, now);
-        }
-    }
-
-    /// Applies the terms that most requests do not have.
-    #[inline(never)]
-    fn adjust(&mut self, anchor: Option<Anchor>, reserve: u64, mut max_wait: u64, now: Now) {
-        if self.uncounted {
-            (self.cost, self.need) = (0, 0);
-            self.extra.iter_mut().for_each(|extra| extra.params = None);
-        }
-        if let Some(anchor) = anchor {
-            self.set_params(self.params().anchored(anchor));
-        }
-        if self.uncounted {
-            return;
-        }
-        match self.kind() {
-            _ if self.priority || reserve == 0 => {}
-            // What a leaky bucket keeps back is the end of its queue.
-            Kind::Leaky => max_wait = (max_wait as f64 * (1.0 - self.limit.reserve)) as u64,
-            _ => self.need = self.cost.saturating_add(reserve),
-        }
-        if max_wait > 0 && self.kind() != Kind::Breaker {
-            self.deadline = now.monotonic.saturating_add(max_wait);
-        }
-        let share = if self.limit.adaptive { self.limit.state.adaptive.share() } else { 1.0 };
-        if !self.params().may_pass(self.need) {
-            self.status = Status::Refused(Reason::Impossible);
-        } else if share < 1.0 && self.params().can_hold(self.need) {
-            let part = |whole: u64| (whole as f64 * share).round() as u64;
-            self.need = self.cost + part(self.need - self.cost);
-            let params = self.params();
-            self.set_params(params.scaled(share, part(params.burst).max(self.need).max(1)));
-            self.lowered = true;
-        }
-    }
-
-    fn set_params(&mut self, params: Params) {
-        self.extra.get_or_insert_default().params = Some(params);
     }
 
     /// Moves the check, with its charge, into one that owns its limit and its key.
@@ -477,39 +365,6 @@ impl<'a> Check<'a> {
         self.limit().remote.as_ref()
     }
 
-    /// Runs one step of `action` on a shared limit. `None` if the limit is not shared.
-    #[inline]
-    pub(super) fn on_remote<R>(
-        &mut self,
-        action: Action,
-        now: Now,
-        step: impl FnOnce(&mut RemoteCheck, &Ask<'_>) -> R,
-    ) -> Option<R> {
-        let (operation, limit) = (&self.operation(action, now), &self.limit);
-        let remote = limit.remote.as_ref()?;
-        self.key.own();
-        let ask = Ask { remote, key: &self.key.get(), id: self.id, operation, now };
-        let state = &mut self.extra.get_or_insert_default().remote;
-        let output = step(state, &ask);
-        if let Some(cause) = state.fell_back.take() {
-            limit.reporter.fell_back(cause, now.monotonic);
-        }
-        Some(output)
-    }
-
-    /// Takes in how a shared limit decided.
-    pub(super) fn decide_remote(&mut self, Decided { result, reason, payment }: Decided) {
-        match payment {
-            Some(payment) => {
-                self.extra.get_or_insert_default().payment = Some(payment);
-                self.decide(&result, Paid::Remote);
-            }
-            None if self.uncounted => self.decide(&result, Paid::Nothing),
-            None => self.observe(&result),
-        }
-        self.status = reason.map_or(self.status, Status::Refused);
-    }
-
     /// Where the key stands if it has this `need`. Under a shared rule that is what the node last saw.
     pub(super) fn peek_cached(&self, need: u64, now: Now) -> OpResult {
         let (id, operation) = (self.id, &Operation { need, ..self.operation(Action::Peek, now) });
@@ -585,10 +440,5 @@ impl<'a> Check<'a> {
             (self.status, self.has_tested_block) = (Status::Open, false);
             self.restart_remote();
         }
-    }
-
-    /// Forgets how far it has come on its way through a shared limit.
-    pub(super) fn restart_remote(&mut self) {
-        self.extra.iter_mut().for_each(|extra| extra.remote = RemoteCheck::default());
     }
 }

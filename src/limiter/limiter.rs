@@ -8,13 +8,14 @@ use smallvec::SmallVec;
 
 use super::{
     admin::{self, BlockedClient},
-    check::{Check, Terms},
+    check::Check,
     evaluate::{Phase, evaluate},
     limit::Limit,
     metering::all_usage,
     pending::PendingDecision,
     permit::Permit,
     settings::LONGEST,
+    terms::Terms,
     verdict,
 };
 use crate::{

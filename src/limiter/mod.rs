@@ -23,13 +23,14 @@ mod reservation;
 mod rule_state;
 mod settings;
 mod store_call;
+mod terms;
 pub(crate) mod verdict;
 mod wait_queue;
 
 pub(crate) use self::{
     adaptive::LoadSignal,
     admin::{blocked, peek},
-    check::{Check, OwnedChecks, Terms},
+    check::{Check, OwnedChecks},
     context::{Context, ContextBuilder, context_setters},
     evaluate::{Phase, evaluate},
     limit::{Limit, Tier},
@@ -39,6 +40,7 @@ pub(crate) use self::{
     reservation::End,
     rule_state::RuleState,
     settings::{Spec, spec_setters},
+    terms::Terms,
 };
 pub use self::{
     admin::BlockedClient, builder::LimiterBuilder, limiter::Limiter, offenders::Offender,

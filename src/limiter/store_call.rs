@@ -1,4 +1,4 @@
-//! One call to a store, for the checks of one request that it can decide together.
+//! One call to a store, for the checks of one request that it can decide together, and a check's side of it.
 
 use std::{
     sync::Arc,
@@ -7,11 +7,11 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::check::{Check, Status};
+use super::check::{Check, Paid, Status};
 use crate::{
     algorithm::Action,
     clock::Now,
-    remote::{Call, Decided, RemoteCheck},
+    remote::{Ask, Call, Decided, RemoteCheck},
     store::{Answers, Charge, Outcome},
 };
 
@@ -141,5 +141,45 @@ impl StoreCall {
         for (&index, charge) in self.indexes.iter().zip(&self.call.charges) {
             checks[index].remote().inspect(|remote| remote.abandon(charge, now));
         }
+    }
+}
+
+impl Check<'_> {
+    /// Runs one step of `action` on a shared limit. `None` if the limit is not shared.
+    #[inline]
+    pub(super) fn on_remote<R>(
+        &mut self,
+        action: Action,
+        now: Now,
+        step: impl FnOnce(&mut RemoteCheck, &Ask<'_>) -> R,
+    ) -> Option<R> {
+        let (operation, limit) = (&self.operation(action, now), &self.limit);
+        let remote = limit.remote.as_ref()?;
+        self.key.own();
+        let ask = Ask { remote, key: &self.key.get(), id: self.id, operation, now };
+        let state = &mut self.extra.get_or_insert_default().remote;
+        let output = step(state, &ask);
+        if let Some(cause) = state.fell_back.take() {
+            limit.reporter.fell_back(cause, now.monotonic);
+        }
+        Some(output)
+    }
+
+    /// Takes in how a shared limit decided.
+    pub(super) fn decide_remote(&mut self, Decided { result, reason, payment }: Decided) {
+        match payment {
+            Some(payment) => {
+                self.extra.get_or_insert_default().payment = Some(payment);
+                self.decide(&result, Paid::Remote);
+            }
+            None if self.uncounted => self.decide(&result, Paid::Nothing),
+            None => self.observe(&result),
+        }
+        self.status = reason.map_or(self.status, Status::Refused);
+    }
+
+    /// Forgets how far it has come on its way through a shared limit.
+    pub(super) fn restart_remote(&mut self) {
+        self.extra.iter_mut().for_each(|extra| extra.remote = RemoteCheck::default());
     }
 }
