@@ -105,12 +105,12 @@ async fn requests_have_a_limit_of_their_own() {
         assert_eq!(response.status(), 200);
         text(response).await;
     }
-    eventually("the true costs", async || tokens_left(server).await == 940).await;
     let refused = complete(server, 1, 5).await;
-    assert_eq!(left(&refused, "tokens"), 940, "a refused request is charged to neither");
     assert_eq!((header(&refused, "retry-after"), left(&refused, "requests")), (Some("1"), 0));
     assert_eq!(json_of(refused).await["error"]["type"], "requests");
     site.wait(1);
+    // The 60 that passed cost a token each, the refused one none, and the second gives 16 back.
+    eventually("the true costs", async || tokens_left(server).await == 956).await;
     assert_eq!(complete(server, 1, 0).await.status(), 200);
 }
 
