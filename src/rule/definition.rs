@@ -272,7 +272,7 @@ impl Rule {
 
     /// The `limit` with its `burst`. `None` under `in_flight` and `breaker`.
     pub fn quota(&self) -> Option<Quota> {
-        self.spec.limit.map(|quota| self.spec.burst.map_or(quota, |burst| quota.burst(burst)))
+        self.spec.quota()
     }
 
     /// The algorithm that counts the `limit`. `None` under `in_flight` and `breaker`.

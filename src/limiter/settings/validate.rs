@@ -119,7 +119,7 @@ impl Spec {
     }
 
     /// The `limit` with its `burst`.
-    pub(in crate::limiter) fn quota(&self) -> Option<Quota> {
+    pub(crate) fn quota(&self) -> Option<Quota> {
         self.limit.map(|quota| self.burst.map_or(quota, |burst| quota.burst(burst)))
     }
 

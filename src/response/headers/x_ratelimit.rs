@@ -36,7 +36,7 @@ impl XRateLimit {
         // moment before `now`.
         let ends_on_a_second =
             tier.params.kind == Kind::Fixed && tier.params.period.is_multiple_of(SECOND);
-        let slack = if ends_on_a_second { SECOND / 2 } else { 0 };
+        let tolerance = if ends_on_a_second { SECOND / 2 } else { 0 };
         Self {
             limit: tier
                 .quota
@@ -44,7 +44,7 @@ impl XRateLimit {
                 .max(tier.params.limit())
                 .max(check.capacity()),
             remaining: check.remaining(),
-            reset: reset.saturating_sub(slack).div_ceil(SECOND),
+            reset: reset.saturating_sub(tolerance).div_ceil(SECOND),
         }
     }
 
