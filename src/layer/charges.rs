@@ -15,10 +15,11 @@ use http::{HeaderMap, HeaderName, Request};
 use parking_lot::Mutex;
 
 use super::active_rules::ActiveRules;
-use crate::limiter::{Check, End, OwnedChecks};
-
-/// A larger cost counts as this. It is above every quota, and far from overflowing.
-const MAX_COST: u64 = 1 << 53;
+use crate::{
+    limiter::{Check, End, OwnedChecks},
+    quota::MAX_COUNT,
+    rule::parse_cost,
+};
 
 /// What a request was charged in advance, for its handler to replace with the true cost.
 ///
@@ -50,7 +51,7 @@ struct Estimates {
 pub(super) struct Estimate {
     rule: Arc<str>,
     /// The label of the rule's checks.
-    label: u32,
+    pub label: u32,
     /// `None` if nothing was charged, as under an unlimited plan.
     charged: Option<u64>,
     state: Mutex<State>,
@@ -100,7 +101,7 @@ impl Charges {
         let mut own = Vec::new();
         for checks in checks.chunk_by_mut(|one, other| one.label == other.label) {
             let first = &checks[0];
-            if rules.selector(first).is_estimate {
+            if rules.selector(first).accepts_true_cost {
                 let (rule, label) = (first.limit().name().clone(), first.label);
                 let held = checks.iter_mut().filter(|check| check.is_held());
                 let checks: OwnedChecks = held.map(Check::detach_charge).collect();
@@ -118,6 +119,11 @@ impl Charges {
         self.0.as_ref().map_or(&[], |estimates| &estimates.own)
     }
 
+    /// The estimate that has taken over the charge of `check`.
+    pub(super) fn of(&self, check: &Check<'_>) -> Option<&Estimate> {
+        self.own().iter().find(|estimate| estimate.label == check.label)
+    }
+
     fn all(&self) -> impl Iterator<Item = &Estimate> {
         let layers = std::iter::successors(Some(self), |it| Some(&it.0.as_ref()?.outer));
         layers.flat_map(Self::own)
@@ -125,10 +131,6 @@ impl Charges {
 }
 
 impl Estimate {
-    pub(super) fn label(&self) -> u32 {
-        self.label
-    }
-
     pub(super) fn is_charged(&self) -> bool {
         self.charged.is_some()
     }
@@ -142,14 +144,14 @@ impl Estimate {
     fn set_cost(&self, cost: u64) -> bool {
         self.update(|state| {
             let is_first = state.cost.is_none();
-            state.cost.get_or_insert(cost.min(MAX_COST));
+            state.cost.get_or_insert(cost.min(MAX_COUNT));
             is_first
         })
     }
 
     /// Takes the cost from the field `name`, if all its values are the same number.
     pub(super) fn read_cost(&self, fields: &HeaderMap, name: &HeaderName) {
-        let mut costs = fields.get_all(name).iter().map(|value| number(value.as_bytes()));
+        let mut costs = fields.get_all(name).iter().map(|value| parse_cost(value.as_bytes()));
         if let Some(Some(cost)) = costs.next()
             && costs.all(|other| other == Some(cost))
         {
@@ -195,13 +197,6 @@ impl Drop for Estimate {
         let end = self.state.get_mut().end;
         self.close(end.unwrap_or(End::Abandoned));
     }
-}
-
-/// A decimal number with no sign. A fraction is rounded up.
-fn number(value: &[u8]) -> Option<u64> {
-    let text = str::from_utf8(value.trim_ascii()).ok()?;
-    let is_decimal = text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
-    text.parse::<f64>().ok().filter(|_| is_decimal).map(|cost| cost.ceil() as u64)
 }
 
 impl fmt::Debug for Charges {

@@ -33,7 +33,7 @@ pub(crate) struct Tier {
     pub(super) reserve: u64,
     pub(super) max_wait: u64,
     pub(super) unlimited: bool,
-    /// Whether it is unlimited and not [billed](Params::is_billed), so that it is only looked at for a block.
+    /// Whether it is unlimited and not [billed](Params::is_billed), so that it is only checked for a block.
     pub(super) uncounted: bool,
 }
 
@@ -64,7 +64,7 @@ pub(super) struct Traits {
 
 #[derive(Debug)]
 pub(crate) struct Limit {
-    /// These two are the state's, one pointer nearer.
+    /// `table` and `queues` are those of `state`, kept here to spare each request a pointer.
     pub(super) table: Arc<Table>,
     pub(super) queues: Arc<WaitQueues>,
     /// The tables of the algorithms that the rule had before, which may still hold keys.
@@ -84,8 +84,8 @@ pub(crate) struct Limit {
     anchor: Option<Anchor>,
     overage: Option<Overage>,
     pub(super) thresholds: Option<Thresholds>,
-    /// Whether the rule has `count`.
-    pub(super) has_count: bool,
+    /// Whether the rule has `count` or `settle_from`.
+    pub(super) counts_responses: bool,
     pub(super) reporter: Reporter,
     pub(super) state: Arc<RuleState>,
     pub(super) clock: Clock,
@@ -97,12 +97,14 @@ pub(crate) struct Limit {
 }
 
 impl Limit {
-    /// Builds the limit without touching `state`, so that a rejected reload changes nothing.
+    /// Builds the limit without touching `state`, so that a rejected reload changes nothing. A long quota in memory
+    /// takes over each key from the `earlier` states, when it next meets that key.
     pub(crate) fn new(
         spec: &Spec,
         keying: Keying,
         context: &Context,
         state: Arc<RuleState>,
+        earlier: &[&Arc<RuleState>],
     ) -> Result<Self, Error> {
         let outbox = state.outbox.clone().filter(|_| !spec.is_per_node());
         let params = Params { is_shared: outbox.is_some(), ..spec.validate(&keying)? };
@@ -114,7 +116,7 @@ impl Limit {
         let mut limit = Self {
             table: state.table.clone(),
             queues: state.queues.clone(),
-            earlier_tables: Vec::new(),
+            earlier_tables: earlier.iter().map(|state| state.table.clone()).collect(),
             tiers: Vec::with_capacity(1),
             plans: HashMap::default(),
             overrides: HashMap::default(),
@@ -145,7 +147,7 @@ impl Limit {
             anchor: spec.anchor()?,
             overage: spec.overage,
             thresholds: (!spec.notify_at.is_empty()).then(|| thresholds(spec, context)),
-            has_count: spec.counts_responses,
+            counts_responses: spec.counts_responses,
             reporter: Reporter::new(rule, params.kind, spec.reveal_key, context.observer.clone()),
             clock: context.clock.clone(),
             max_keys: spec.max_keys.unwrap_or(MAX_KEYS),
@@ -165,11 +167,6 @@ impl Limit {
             limit.overrides.extend(keys.into_iter().map(|key| (key, tier)));
         }
         Ok(limit)
-    }
-
-    /// Has a long quota in memory take over each key from these states, when it next meets that key.
-    pub(crate) fn succeed<'a>(&mut self, earlier: impl Iterator<Item = &'a Arc<RuleState>>) {
-        self.earlier_tables = earlier.map(|state| state.table.clone()).collect();
     }
 
     /// Whether a check that brings nothing but this cost needs its [terms](super::Check::set_terms) worked out.
@@ -200,7 +197,7 @@ impl Limit {
             return Ok(index);
         }
         let params = spec.params_from(self.tiers[0].params, Some(quota), Some(field))?;
-        self.tiers.push(self.tier(Some(spec.tier_quota(quota)), params));
+        self.tiers.push(self.tier(Some(spec.tier_quota(quota, params.kind)), params));
         Ok(*known.entry(quota).or_insert(self.tiers.len() as u32 - 1))
     }
 
@@ -235,7 +232,7 @@ impl Limit {
 
     /// The tier for a quota that is given at run time. One that this limit cannot count is logged, and
     /// gives `None`.
-    pub(super) fn tier_of(&self, quota: Quota) -> Option<Tier> {
+    fn tier_of(&self, quota: Quota) -> Option<Tier> {
         let own = &self.tiers[0];
         let quota = match own.quota {
             Some(own_quota) if own.params.kind.is_bucket() => quota.inheriting_burst(own_quota),
@@ -331,7 +328,7 @@ impl Limit {
     }
 
     /// The quota that holds for `key`, and the start and end of its period if that is a fixed window.
-    pub(crate) fn terms_for(
+    pub(crate) fn quota_and_period(
         &self,
         key: &Key,
         plan: Option<&Key>,

@@ -8,13 +8,14 @@ use smallvec::SmallVec;
 
 use super::{
     admin::{self, BlockedClient},
-    check::{Check, Terms},
+    check::Check,
     evaluate::{Phase, evaluate},
     limit::Limit,
     metering::all_usage,
     pending::PendingDecision,
     permit::Permit,
     settings::LONGEST,
+    terms::Terms,
     verdict,
 };
 use crate::{
@@ -74,8 +75,7 @@ impl Limiter {
         self.current.store(limit);
     }
 
-    /// Whether a clone of it exists.
-    pub(crate) fn is_shared(&self) -> bool {
+    pub(crate) fn has_clones(&self) -> bool {
         Arc::strong_count(&self.current) > 1
     }
 
@@ -377,7 +377,7 @@ impl Limiter {
             quota,
             anchor,
             priority,
-            is_estimate: true,
+            cost_may_change: true,
             max_wait,
         };
         Check::new(limit, key, terms, now)

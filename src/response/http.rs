@@ -66,10 +66,12 @@ pub(crate) fn add_retry_after(headers: &mut HeaderMap, wait: Option<u64>) {
 
 /// Keeps a response of the user's from being cached, unless it says otherwise. It may have a status such as
 /// 200, which a CDN would serve to everyone.
-pub(crate) fn forbid_caching(headers: &mut HeaderMap) {
-    if let Ok(entry) = headers.try_entry(CACHE_CONTROL) {
+#[inline]
+pub(crate) fn uncached(mut response: Response<RefusalBody>) -> Response<RefusalBody> {
+    if let Ok(entry) = response.headers_mut().try_entry(CACHE_CONTROL) {
         _ = entry.or_try_insert(HeaderValue::from_static("no-store"));
     }
+    response
 }
 
 /// Takes the body off the answer to a HEAD request, which hyper would send over HTTP/2.
@@ -87,7 +89,6 @@ pub(crate) fn fit_to_method(response: &mut Response<RefusalBody>, method: &Metho
 impl axum::response::IntoResponse for crate::decision::Refusal {
     fn into_response(self) -> axum::response::Response {
         use super::body::Callback;
-        use crate::decision::{RefusedInside, Responder};
 
         let callback =
             self.responder.as_ref().and_then(|it| it.callback.as_ref()?.downcast_ref::<Callback>());
@@ -97,10 +98,8 @@ impl axum::response::IntoResponse for crate::decision::Refusal {
             (None, reason) => refusal(reason, problem(reason, self.rules())),
         };
         add_retry_after(response.headers_mut(), self.retry_after.map(crate::clock::nanos));
-        if let Some(Responder { layer, .. }) = self.responder {
-            response
-                .extensions_mut()
-                .insert(RefusedInside { layer, unreported: self.verdict().clone() });
+        if let Some(inside) = self.refused_inside() {
+            response.extensions_mut().insert(inside);
         }
         response.map(axum::body::Body::new)
     }

@@ -54,7 +54,7 @@ pub(crate) struct Selector {
     /// The response's header or trailer that gives the true cost.
     pub settle_from: Option<HeaderName>,
     /// Whether a true cost may replace what the rule charges. A list of costs is a price list, and no estimate.
-    pub is_estimate: bool,
+    pub accepts_true_cost: bool,
     pub(super) cost: CostReader,
     quota: Option<QuotaFn>,
     /// The cost, if that is the same for every request and nothing else is read for its quota.
@@ -139,7 +139,7 @@ impl Selector {
                 CostReader::Fixed(cost) if !reads_terms => Some(cost),
                 _ => None,
             },
-            is_estimate: settle_from.is_some()
+            accepts_true_cost: settle_from.is_some()
                 || !matches!(cost, CostReader::Fixed(1) | CostReader::List(_)),
             key_id: 0,
             has_conditions: !(rule.when.is_empty() && rule.except.is_empty()),
@@ -186,7 +186,7 @@ impl Selector {
         if own.is_empty() { when } else { Needs { paths: own, ..when } }
     }
 
-    /// Whether the rule applies. Where that takes a look-up, it is true, and `key` has the last word.
+    /// Whether the rule applies. Where that takes a look-up, it is true, and `read_key` tests again.
     #[inline]
     pub(crate) fn applies(&self, request: &RequestView<'_>) -> bool {
         (self.route.0.is_empty() || self.route.fit(request, &[]) != Fit::No)
@@ -194,7 +194,7 @@ impl Selector {
     }
 
     fn meets_conditions(&self, request: &RequestView<'_>, awaited: &Awaited) -> bool {
-        self.when.limit(request, awaited) && !self.except.favour(request, awaited)
+        self.when.may_match(request, awaited) && !self.except.surely_match(request, awaited)
     }
 
     /// Refuses a request with a field of its body that the rule needs and cannot read. Taken as missing, the field
@@ -221,7 +221,7 @@ impl Selector {
         key: &mut KeyRef<'r>,
     ) -> Result<(), Keyless> {
         if let Some(exempt_and_priority) = &self.recheck
-            && (exempt_and_priority.exempt.favour(request, awaited)
+            && (exempt_and_priority.exempt.surely_match(request, awaited)
                 || !self.meets_conditions(request, awaited))
         {
             return Err(Keyless::Skip);
@@ -230,7 +230,7 @@ impl Selector {
     }
 
     /// Whether the rule applies to some request of this caller, whatever its path and method, and has one
-    /// key for them all. Where that takes a look-up, it is true, and `caller_key` has the last word.
+    /// key for them all. Where that takes a look-up, it is true, and `caller_key` tests again.
     pub(crate) fn applies_to_caller(&self, request: &RequestView<'_>) -> bool {
         !self.key.parts.iter().any(Reader::is_about_the_target) && self.takes_caller(request, &[])
     }
@@ -240,7 +240,7 @@ impl Selector {
             && self.except.fit_caller(request, awaited) != Fit::Yes
     }
 
-    /// What `key` is to `applies`, for `applies_to_caller`.
+    /// The caller's key, under a rule that [applies to it](Self::applies_to_caller).
     pub(crate) fn caller_key(
         &self,
         request: &RequestView<'_>,
