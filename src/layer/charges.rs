@@ -103,7 +103,8 @@ impl Charges {
             let first = &checks[0];
             if rules.selector(first).accepts_true_cost {
                 let (rule, label) = (first.limit().name().clone(), first.label);
-                let held = checks.iter_mut().filter(|check| check.is_held());
+                let held =
+                    checks.iter_mut().filter(|check| check.is_held() || check.owes_in_shadow());
                 let checks: OwnedChecks = held.map(Check::detach_charge).collect();
                 let charged = checks.first().map(Check::cost);
                 let state = Mutex::new(State { checks, ..State::default() });

@@ -185,18 +185,16 @@ impl Held {
         for check in self.checks.iter_mut().filter(|check| !check.is_slot()) {
             let (selector, estimate) = (self.rules.selector(check), self.charges.of(check));
             let is_counted = selector.count.as_ref().is_none_or(|count| count.lists(ending));
-            if is_counted && selector.count.is_some() {
-                check.count_in_shadow();
-            }
             let is_charged = estimate.map_or(check.is_held(), Estimate::is_charged);
-            let resets = is_charged && selector.resets_on(&self.method, ending);
+            let resets =
+                is_charged && !check.owes_in_shadow() && selector.resets_on(&self.method, ending);
             match estimate {
                 Some(estimate) if !is_counted => estimate.refund(end),
                 // A refund after the reset would come off what later requests have used.
                 Some(estimate) if resets => estimate.close(end),
                 // Its true cost can still come.
                 Some(estimate) => estimate.end(end),
-                None => check.settle(if is_counted { check.cost() } else { 0 }, end),
+                None => check.settle_estimate(if is_counted { check.cost() } else { 0 }, end),
             }
             let refunded = (is_charged && !is_counted).then_some(0);
             if let Some(cost) = estimate.map_or(refunded, Estimate::true_cost) {

@@ -32,18 +32,23 @@ impl Check<'_> {
         if self.is_held() {
             self.meter(now);
         } else if !self.limit().counts_responses {
-            self.count_in_shadow();
+            self.count_in_shadow(self.cost);
         }
     }
 
-    /// Counts a request that has run only because its rule is in shadow.
-    pub(crate) fn count_in_shadow(&mut self) {
+    /// Whether the request runs only because its rule is in shadow, and its usage has yet to be recorded.
+    pub(crate) fn owes_in_shadow(&self) -> bool {
         let is_over = matches!(
             self.status,
             Status::Refused(Reason::Exhausted | Reason::Impossible | Reason::Blocked)
         );
-        if is_over && self.limit().is_shadow() && self.params().is_billed() {
-            self.charge_late(self.cost);
+        is_over && self.limit().is_shadow() && self.params().is_billed()
+    }
+
+    /// Records `cost` for a request that [owes it](Self::owes_in_shadow).
+    pub(crate) fn count_in_shadow(&mut self, cost: u64) {
+        if self.owes_in_shadow() && cost > 0 {
+            self.charge_late(cost);
             self.status = Status::Withdrawn;
         }
     }

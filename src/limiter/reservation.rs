@@ -106,6 +106,7 @@ impl Check<'_> {
         if is_late {
             self.charge_late(more);
         }
+        self.count_in_shadow(actual);
     }
 
     #[inline(never)]

@@ -170,7 +170,7 @@ async fn grpc_settles_from_its_trailers_and_grpc_web_from_its_last_frame() {
 #[tokio::test]
 async fn a_shadow_rule_is_settled_too() {
     let (layer, limiter) = in_memory(&format!("{TOKENS}; shadow = true"));
-    for (cost, left) in [("950", 50), ("1", 50)] {
+    for (cost, left) in [("950", 50), ("1", 49)] {
         assert_eq!(call(&layer, costing(cost), Body::empty()).await.0.status(), 200);
         assert_eq!(stored(&limiter).await, left);
     }
@@ -268,5 +268,25 @@ async fn a_threshold_goes_by_true_costs() {
     for (cost, count) in [("10", 0), ("490", 1)] {
         call(&layer, costing(cost), Body::empty()).await;
         assert_eq!(told.try_iter().count(), count);
+    }
+}
+
+#[tokio::test]
+async fn a_shadow_rule_over_its_limit_records_what_ran() {
+    // The first request's true cost is 70, the second's 80, and the third gives none.
+    for (more, used) in [
+        ("", 300),
+        ("; count = [200]", 300),
+        ("; count = [500]", 0),
+        ("; settle_from = 'header:x-cost'", 250),
+        ("; settle_from = 'header:x-cost'; count = [200]", 250),
+        ("; settle_from = 'header:x-cost'; count = [500]", 0),
+    ] {
+        let (layer, limiter) =
+            in_memory(&format!("limit = '150/day'; cost = 100; shadow = true{more}"));
+        for head in [costing("70"), costing("80"), Response::builder()] {
+            text(call(&layer, head, Body::empty()).await.0).await;
+        }
+        assert_eq!(limiter.usage("ann").await.unwrap().current.used, used, "{more}");
     }
 }
