@@ -29,18 +29,22 @@ pub struct Child {
 }
 
 impl Child {
-    /// Runs the current test in a new process, after the shell commands in `setup`.
+    /// Runs the current test in a new process, after the shell commands in `setup`. What it prints, on stderr too,
+    /// becomes part of this test's output.
     pub fn spawn(setup: &str, argument: &str) -> Self {
         let test = std::thread::current().name().unwrap().to_owned();
         let mut command = Command::new("sh");
-        command.args(["-c", &format!("{setup}\nexec \"$@\""), "sh"]);
+        command.args(["-c", &format!("{setup}\nexec \"$@\" 2>&1"), "sh"]);
         command.arg(env::current_exe().unwrap()).args(["--exact", &test, "--nocapture"]);
         let mut process = Process::spawn(command.env(ARGUMENT, argument).stdout(Stdio::piped()));
         let (output, (sender, lines)) =
             (process.0.stdout.take().unwrap(), mpsc::unbounded_channel());
         std::thread::spawn(move || {
             for line in BufReader::new(output).lines().map_while(Result::ok) {
-                line.split_once(SAYS).inspect(|(_, said)| _ = sender.send(said.to_string()));
+                match line.split_once(SAYS) {
+                    Some((_, said)) => _ = sender.send(said.to_string()),
+                    None => eprintln!("child: {line}"),
+                }
             }
         });
         Self { process, lines }
@@ -49,6 +53,10 @@ impl Child {
     /// The next line that it says, or `None` once it has ended.
     pub async fn hear(&mut self) -> Option<String> {
         let line = tokio::time::timeout(std::time::Duration::from_secs(60), self.lines.recv());
-        line.await.expect("the child says nothing")
+        let line = line.await.expect("the child says nothing");
+        if line.is_none() {
+            eprintln!("child: {}", self.process.0.wait().unwrap());
+        }
+        line
     }
 }
