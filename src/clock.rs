@@ -43,6 +43,21 @@ pub(crate) fn serial() -> u64 {
     since_epoch(SystemTime::now()) / 1_000
 }
 
+/// The output of `future`, or `None` if it takes longer than `limit` on Tokio's clock. A pause of this process uses up
+/// at most a quarter of the limit, since the server that is waited for is not to blame for it.
+pub(crate) async fn timeout_unless_paused<F: Future>(
+    limit: Duration,
+    future: F,
+) -> Option<F::Output> {
+    let mut future = pin!(future);
+    for _ in 0..4 {
+        if let Ok(output) = tokio::time::timeout(limit / 4, &mut future).await {
+            return Some(output);
+        }
+    }
+    None
+}
+
 /// A clock that moves only when told to, for testing limits without sleeping. It also drives waits.
 ///
 /// ```

@@ -6,10 +6,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use futures_util::future::join_all;
-use tokio::time::{Instant, sleep};
+use futures_util::future::{join, join_all};
+use tokio::time::{Instant, advance, sleep};
 use tower_quota::{
-    Algorithm, Backend, BackendError, BackendStore, Change, Quota, Reason, Record, Records, Store,
+    Algorithm, Backend, BackendError, BackendStore, Change, Quota, RateLimitLayer, Reason, Record,
+    Records, Rule, Store,
 };
 
 use crate::{common::*, support::logs::Logs};
@@ -22,6 +23,8 @@ enum Trouble {
     LosesReply,
     /// The database is emptied between the read and the write.
     Wiped,
+    /// The process stands still for a minute, and the write then meets a conflict.
+    Paused,
 }
 
 #[derive(Default)]
@@ -71,8 +74,12 @@ impl Backend for Database {
 
     async fn write(&self, changes: &[Change]) -> Result<bool, BackendError> {
         sleep(LATENCY).await;
+        let trouble = self.data().troubles.pop_front();
+        if matches!(trouble, Some(Trouble::Paused)) {
+            advance(MINUTE).await;
+            return Ok(false);
+        }
         let mut data = self.data();
-        let trouble = data.troubles.pop_front();
         if matches!(trouble, Some(Trouble::Wiped)) {
             data.rows.clear();
         }
@@ -88,6 +95,17 @@ impl Backend for Database {
             Some(Trouble::LosesReply) => Err(BackendError::InDoubt("the test cut it off".into())),
             _ => Ok(true),
         }
+    }
+
+    async fn list(
+        &self,
+        prefix: &str,
+        after: &str,
+        limit: usize,
+    ) -> Result<Option<Vec<String>>, BackendError> {
+        sleep(LATENCY).await;
+        let wanted = |key: &String| key.starts_with(prefix) && key.as_str() > after;
+        Ok(Some(self.keys().into_iter().filter(wanted).take(limit).collect()))
     }
 
     async fn purge(&self) -> Result<usize, BackendError> {
@@ -145,6 +163,26 @@ async fn a_database_that_is_emptied_under_a_batch_loses_nothing() {
     limiter.flush().await.unwrap();
     assert_eq!(hundred(database.store()).peek("ann").await.remaining(), 89);
     assert_eq!(logs.count("its data"), 1, "{}", logs.text());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_of_the_process_in_a_write_that_conflicts_fails_no_check() {
+    fastrand::seed(7);
+    let database = Database::new();
+    let limiter = hundred(database.store());
+    database.data().troubles.extend([Trouble::Paused; 2]);
+    assert_eq!(reason(&limiter, "ann").await, None);
+    assert!(database.data().troubles.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_of_the_process_fails_no_listing() {
+    let rule = Rule::new("api", Quota::per_minute(1));
+    let layer = RateLimitLayer::builder().rule(rule).store(Database::new().store()).build();
+    let handle = layer.unwrap().handle();
+    handle.limiter("api").unwrap().block("192.0.2.1", 60 * MINUTE).await.unwrap();
+    let (blocked, ()) = join(handle.blocked(9), advance(MINUTE)).await;
+    assert_eq!(blocked.unwrap().len(), 1);
 }
 
 #[tokio::test(start_paused = true)]

@@ -6,10 +6,13 @@ use super::{
     contract::{Backend, BackendError},
     layout::{Layout, Stored},
 };
-use crate::store::{
-    answer::StoreError,
-    blocked::{BlockPage, BlockQuery},
-    namespace::Namespace,
+use crate::{
+    clock::timeout_unless_paused,
+    store::{
+        answer::StoreError,
+        blocked::{BlockPage, BlockQuery},
+        namespace::Namespace,
+    },
 };
 
 /// The keys that are read for one page.
@@ -21,8 +24,8 @@ pub(super) async fn blocked<B: Backend>(
     layout: &Layout,
     query: BlockQuery,
 ) -> Result<BlockPage, StoreError> {
-    let page = tokio::time::timeout(TIMEOUT, read_page(backend, layout, query)).await;
-    let page = page.map_err(|_| StoreError::Timeout)?.map_err(|error| {
+    let page = timeout_unless_paused(TIMEOUT, read_page(backend, layout, query)).await;
+    let page = page.ok_or(StoreError::Timeout)?.map_err(|error| {
         let (server, cause) = (backend.location(), error.cause());
         tracing::warn!(server, %cause, "cannot list the keys in {}", B::PRODUCT);
         StoreError::Unavailable

@@ -158,6 +158,7 @@ impl<B: Backend> BackendStoreBuilder<B> {
             layout: layout.clone(),
             purger: purger.clone(),
             status: status.clone(),
+            max_backoff: deadline / 4,
             reconnections: backend.reconnections().into(),
         };
         let options = Options {

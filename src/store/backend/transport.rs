@@ -9,6 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -37,6 +38,8 @@ pub(super) struct Driver<B> {
     pub layout: Layout,
     pub purger: Arc<Purger>,
     pub status: StoreStatus,
+    /// The longest wait before a batch that met a conflict is tried again.
+    pub max_backoff: Duration,
     /// The back end's count of reconnections, as the status has been told of it.
     pub reconnections: AtomicU64,
 }
@@ -162,7 +165,8 @@ impl<B: Backend> Transport for Driver<B> {
                 break;
             }
             // Only a back end without locks gets here often. Nodes that retry in step would collide again.
-            sleep(start.elapsed().mul_f64(fastrand::f64() / 2.0)).await;
+            // The try's time includes any pause of this process, which must not delay the next.
+            sleep((start.elapsed() / 2).min(self.max_backoff).mul_f64(fastrand::f64())).await;
             jobs.retain(|job| !job.is_abandoned());
         }
         Ok(())

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use redis::{Cmd, Pipeline, Value};
-use tokio::time;
 
 use super::{connection::Connection, errors, settings::Settings, url::Endpoint};
-use crate::store::queue::Fault;
+use crate::{clock::timeout_unless_paused, store::queue::Fault};
 
 /// The least time allowed for an answer, connecting included.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -62,6 +61,6 @@ impl SideClient {
             }
             run(open.await?).await
         };
-        time::timeout(patience, replies).await.unwrap_or(Err(Fault::Timeout(patience)))
+        timeout_unless_paused(patience, replies).await.unwrap_or(Err(Fault::Timeout(patience)))
     }
 }
