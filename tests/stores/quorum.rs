@@ -298,6 +298,20 @@ async fn a_member_that_was_away_is_told_of_the_release_and_a_dropped_try_holds_n
 }
 
 #[tokio::test]
+async fn a_member_that_hangs_fails_no_flush() {
+    let servers = [(); 3].map(|()| Rig::start(Kind::Sqlite));
+    let quorum = lock(servers.iter().map(Rig::store));
+    let permit = take(&quorum).await;
+    servers[2].freeze();
+    drop(permit);
+    assert_eq!(quorum.flush().await, Ok(()));
+    for server in &servers[..2] {
+        let alone = strict(server.store()).in_flight(1).build().unwrap();
+        assert_eq!(alone.peek("job").await.remaining(), 1);
+    }
+}
+
+#[tokio::test]
 async fn other_rules_go_to_the_first_member() {
     let members = [(); 3].map(|()| MemoryStore::new());
     let daily = |store: Arc<dyn Store>| strict(store).limit(Quota::per_month(5)).build().unwrap();

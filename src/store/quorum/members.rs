@@ -34,6 +34,12 @@ pub(super) fn ttl(charge: &Charge) -> Duration {
     Duration::from_nanos(charge.operation().params.period)
 }
 
+/// How long a member has to answer, whatever its own deadline. One that hangs must not use up the time for which the
+/// others have granted the lock.
+fn patience(charge: &Charge) -> Duration {
+    ttl(charge) / 4
+}
+
 /// The sender of a member's charge. It has the rule of the quorum's own charge, and counts answers if asked to.
 struct OnBehalf(Charge, Option<Arc<Tally>>);
 
@@ -72,14 +78,11 @@ pub(super) fn end(call: &[Charge], votes: &[Vote]) -> Answers {
     Charge::end(call, votes.iter().map(|vote| vote.map(reply)).collect())
 }
 
-/// Each member's answer to `operation` on the key of `charge`. A member gets a quarter of the TTL, whatever its own deadline, so
-/// that one which hangs cannot use up the time for which the others have granted the lock.
+/// Each member's answer to `operation` on the key of `charge`.
 pub(super) async fn ask(members: &[Member], charge: &Charge, operation: Operation) -> Vec<Vote> {
     let calls = members.iter().map(|member| {
-        time::timeout(
-            ttl(charge) / 4,
-            member.charge(vec![for_member(charge, operation, None)]).only(),
-        )
+        let call = member.charge(vec![for_member(charge, operation, None)]);
+        time::timeout(patience(charge), call.only())
     });
     let votes = join_all(calls).await;
     votes.into_iter().map(|vote| vote.unwrap_or(Err(StoreError::Timeout))).collect()
@@ -155,7 +158,7 @@ impl Members {
                 && let Ok(runtime) = runtime::Handle::try_current()
             {
                 runtime.spawn(async move {
-                    time::sleep(ttl(&its_charge) / 4).await;
+                    time::sleep(patience(&its_charge)).await;
                     its_charge.withdraw();
                 });
             }
@@ -172,24 +175,44 @@ async fn send_until_run(member: Member, charge: &Charge, operation: Operation) {
     }
 }
 
-/// The members' answers to a settlement. When the last has come or failed, the limiter is told.
+/// The members' answers to a settlement. The limiter is told when the last has come or failed, so that a flush leaves
+/// no member that works with a lock that is over. Once a majority agree, the rest get only [`patience`].
 pub(super) struct Tally {
     members: Arc<Members>,
     charge: Charge,
-    answers: Mutex<Vec<Option<Answer>>>,
+    /// `None` once the limiter has been told.
+    votes: Mutex<Option<Vec<Option<Answer>>>>,
 }
 
 impl Tally {
     pub(super) fn new(members: &Arc<Members>, charge: Charge) -> Arc<Self> {
-        Arc::new(Self { members: members.clone(), charge, answers: Mutex::default() })
+        Arc::new(Self { members: members.clone(), charge, votes: Mutex::new(Some(Vec::new())) })
     }
 
-    fn count(&self, answer: Option<Answer>) {
-        let mut answers = self.answers.lock();
-        answers.push(answer);
-        if answers.len() == self.members.all().len() {
-            let answers: Vec<_> = answers.drain(..).flatten().collect();
-            end(std::slice::from_ref(&self.charge), &[self.members.agreed(&answers)]);
+    fn count(self: &Arc<Self>, answer: Option<Answer>) {
+        let mut guard = self.votes.lock();
+        let Some(votes) = &mut *guard else { return };
+        votes.push(answer);
+        if votes.len() == self.members.all().len() {
+            drop(guard);
+            self.close();
+        } else if self.result(votes).is_ok()
+            && let Ok(runtime) = runtime::Handle::try_current()
+        {
+            let (tally, patience) = (Arc::downgrade(self), patience(&self.charge));
+            runtime.spawn(async move {
+                time::sleep(patience).await;
+                tally.upgrade().inspect(|tally| tally.close());
+            });
         }
+    }
+
+    fn result(&self, votes: &[Option<Answer>]) -> Vote {
+        self.members.agreed(&Vec::from_iter(votes.iter().flatten().copied()))
+    }
+
+    fn close(&self) {
+        let Some(votes) = self.votes.lock().take() else { return };
+        end(std::slice::from_ref(&self.charge), &[self.result(&votes)]);
     }
 }
