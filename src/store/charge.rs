@@ -18,10 +18,10 @@ use parking_lot::Mutex;
 
 use super::{
     answer::{Answer, Answers, Replies, Reply, StoreError},
-    namespace::Namespace,
+    namespace::{COUNTING, Namespace},
 };
 use crate::{
-    algorithm::{Action, Known, Operation, Ticket, name_of},
+    algorithm::{Action, Kind, Known, Operation, Ticket, name_of},
     key::Key,
     table::Id,
 };
@@ -43,6 +43,20 @@ pub(crate) trait Sender: Send + Sync {
     /// Takes in how a charge ended, before anybody who waits for it. The replies on one key come in the order in
     /// which they ran. This runs inside the store's own code, so it must not call the store.
     fn hear(&self, progress: &Progress, outcome: Outcome, reply: Option<Reply>);
+}
+
+/// A sender that ignores how its charges end.
+#[cfg(test)]
+impl Sender for Namespace {
+    fn namespace(&self) -> &Namespace {
+        self
+    }
+
+    fn reveals_key(&self) -> bool {
+        false
+    }
+
+    fn hear(&self, _: &Progress, _: Outcome, _: Option<Reply>) {}
 }
 
 /// A key, or one shard of it.
@@ -241,6 +255,11 @@ impl Charge {
         self.progress.looks_back.load(Relaxed)
     }
 
+    /// The other algorithms under which the store is to look for the key's usage.
+    pub(super) fn other_kinds(&self) -> impl Iterator<Item = Kind> {
+        COUNTING.into_iter().filter(|&kind| self.looks_back() && kind != self.namespace().kind)
+    }
+
     /// The key's name for its ledger. It is empty unless the rule has `history`, and the ledger may lack it.
     pub(super) fn name(&self) -> Box<[u64]> {
         let may_lack_it = self.looks_back() || self.progress.settling.is_some();
@@ -251,7 +270,7 @@ impl Charge {
         }
     }
 
-    /// Leaves that to the key's next charge.
+    /// Leaves the search under other algorithms to the key's next charge.
     #[cfg(feature = "redis-cluster")]
     pub(super) fn stop_looking_back(&self) {
         self.progress.looks_back.store(false, Relaxed);

@@ -9,7 +9,6 @@ use super::{
     blocked::{BlockPage, BlockQuery, Listing},
     charge::{Charge, Charging},
     interface::Store,
-    namespace::COUNTING,
     run,
     status::StoreStatus,
 };
@@ -64,8 +63,7 @@ impl MemoryStore {
         // A text and its digest are one key, but have different hashes.
         let id = Id::of(&charge.key().compact(0)).of_shard(charge.shard());
         let mut known = charge.known().to_vec();
-        for kind in COUNTING.into_iter().filter(|&kind| charge.looks_back() && kind != params.kind)
-        {
+        for kind in charge.other_kinds() {
             let other = tables.get(&(namespace.rule.clone(), kind, namespace.keyed_by.clone()));
             known.extend(other.and_then(|other| other.export(id, params, now)));
         }
@@ -77,7 +75,7 @@ impl MemoryStore {
             if matches!(entry.state, State::Slots(_)) {
                 entry.state = State::shared(params.kind);
             }
-            let (reply, idle_at) = run::one(&mut entry.state, charge, operation, &known, now);
+            let (reply, idle_at) = run::apply(&mut entry.state, charge, operation, &known, now);
             entry.note(operation, &reply.result, idle_at);
             if reply.result.blocked {
                 entry.list_as_blocked(charge.key(), charge.reveals_key());
@@ -100,7 +98,7 @@ impl Store for MemoryStore {
         }
         // The lock is held to the end, so that senders hear the replies in order.
         let tables = &mut self.tables.lock();
-        let replies = run::together(&charges, |place, operation| {
+        let replies = run::all_or_none(&charges, |place, operation| {
             Ok(self.run(tables, &charges[place], operation))
         });
         Charging::Ready(Charge::end(&charges, replies))

@@ -8,7 +8,7 @@ use crate::algorithm::{Action, Known, Operation, State};
 
 /// Runs one call. Several charges are probed first, so that none is spent if one is refused. `run` gets each
 /// charge's place in the call, and what to do to its key.
-pub(super) fn together(
+pub(super) fn all_or_none(
     call: &[Charge],
     mut run: impl FnMut(usize, &Operation) -> Result<Reply, StoreError>,
 ) -> Replies {
@@ -32,7 +32,7 @@ pub(super) fn together(
 
 /// Does `operation` on a key's state, after merging `known`. Also returns when the state can be forgotten, if it has
 /// changed.
-pub(super) fn one(
+pub(super) fn apply(
     state: &mut State,
     charge: &Charge,
     operation: &Operation,

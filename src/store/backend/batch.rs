@@ -11,7 +11,6 @@ use crate::{
     store::{
         answer::{Replies, Reply, StoreError},
         charge::Charge,
-        namespace::COUNTING,
         queue::Job,
         run,
     },
@@ -94,7 +93,7 @@ fn run_one(
     let entry = &mut entries[places.own];
     let stored = entry.stored(operation.params.kind)?;
     let operation = if had_run { operation.with(Action::Peek) } else { *operation };
-    let (mut reply, idle_at) = run::one(&mut stored.state, charge, &operation, &known, now);
+    let (mut reply, idle_at) = run::apply(&mut stored.state, charge, &operation, &known, now);
     stored.name_if_blocked(charge, reply.result.blocked);
     entry.idle_at = idle_at.or(entry.idle_at);
     if had_run {
@@ -117,19 +116,13 @@ impl<'a> Batch<'a> {
                 keys.len() - 1
             })
         };
-        let places = jobs.iter().flat_map(Job::charges).map(|charge| {
-            let others = COUNTING
-                .into_iter()
-                .filter(|&kind| charge.looks_back() && kind != charge.namespace().kind);
-            Places {
-                own: index_of(layout.key(charge)),
-                receipt: charge
-                    .receipt()
-                    .map(|receipt| index_of(layout.receipt_key(charge, receipt))),
-                others: others
-                    .map(|kind| (kind, index_of(layout.key_under(charge, kind))))
-                    .collect(),
-            }
+        let places = jobs.iter().flat_map(Job::charges).map(|charge| Places {
+            own: index_of(layout.key(charge)),
+            receipt: charge.receipt().map(|receipt| index_of(layout.receipt_key(charge, receipt))),
+            others: charge
+                .other_kinds()
+                .map(|kind| (kind, index_of(layout.key_under(charge, kind))))
+                .collect(),
         });
         let places = places.collect();
         (Self { jobs, layout, places, replies: Vec::new(), new_keys: 0 }, keys)
@@ -150,7 +143,7 @@ impl<'a> Batch<'a> {
             let run = |place: usize, operation: &Operation| {
                 run_one(&charges[place], operation, &places[place], &mut entries, now)
             };
-            self.replies.push(run::together(charges, run));
+            self.replies.push(run::all_or_none(charges, run));
             job.set_may_have_run(places.iter().any(|places| entries[places.own].idle_at.is_some()));
         }
         let changes = keys.iter().zip(entries).filter_map(|(key, entry)| {

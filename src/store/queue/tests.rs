@@ -20,7 +20,7 @@ use crate::{
     key::Key,
     store::{
         answer::{Answer, Reply, StoreError},
-        charge::{Charge, Outcome, Progress, Sender, Target},
+        charge::{Charge, Outcome, Progress, Target},
         namespace::Namespace,
         status::StoreStatus,
     },
@@ -151,25 +151,11 @@ impl Rig {
     }
 }
 
-struct Rule(Namespace);
-
-impl Sender for Rule {
-    fn namespace(&self) -> &Namespace {
-        &self.0
-    }
-
-    fn reveals_key(&self) -> bool {
-        false
-    }
-
-    fn hear(&self, _: &Progress, _: Outcome, _: Option<Reply>) {}
-}
-
 fn charge(key: impl Into<Key>, cost: u64) -> Charge {
     let (key, operation) =
         (key.into(), Operation::new(Params::new(Kind::Token, 1, 1), Action::Take, cost));
     let progress = Progress::new(Target { id: Id::of(&key), key, shard: None }, operation);
-    Charge::new(Arc::new(Rule(Namespace::new("api", Kind::Token, "ip"))), progress)
+    Charge::new(Arc::new(Namespace::new("api", Kind::Token, "ip")), progress)
 }
 
 fn tracked(key: &str) -> (Charge, Arc<Progress>) {

@@ -9,8 +9,8 @@ use crate::{
     key::Key,
     quota::Quota,
     store::{
-        Charge, Namespace, Outcome, Progress, Reply, Sender, Settling, Target, answer::Replies,
-        redis::codec::Call,
+        Charge, Namespace, Progress, Reply, Settling, Target, answer::Replies, redis::codec::Call,
+        run,
     },
     table::Id,
 };
@@ -43,25 +43,11 @@ pub fn params(kind: Kind, quota: &str) -> Params {
     Params { is_shared: true, ..Params::new(kind, 0, 8 * SECOND) }.for_quota(quota).unwrap()
 }
 
-struct Rule(Namespace);
-
-impl Sender for Rule {
-    fn namespace(&self) -> &Namespace {
-        &self.0
-    }
-
-    fn reveals_key(&self) -> bool {
-        false
-    }
-
-    fn hear(&self, _: &Progress, _: Outcome, _: Option<Reply>) {}
-}
-
 fn charge_with(key: Key, operation: Operation, known: Option<Known>) -> Charge {
     let mut progress = Progress::new(Target { id: Id::of(&key), key, shard: None }, operation);
     progress.settling =
         known.map(|known| Box::new(Settling { known: Some(known), ..Settling::default() }));
-    Charge::new(Arc::new(Rule(Namespace::new("rule", operation.params.kind, ""))), progress)
+    Charge::new(Arc::new(Namespace::new("rule", operation.params.kind, "")), progress)
 }
 
 pub fn charge(key: impl Into<Key>, operation: Operation) -> Charge {
@@ -122,15 +108,12 @@ impl Pair {
         (result, Snapshot { seen: serial(), ..state.snapshot(&params, self.now) })
     }
 
-    /// A group is probed first, and charged only if all of it would pass.
     fn job_in_rust(&mut self, job: &[Charge]) -> Vec<(OpResult, Snapshot)> {
-        if job.len() > 1 {
-            let probes: Vec<_> = job.iter().map(|it| self.in_rust(it, Action::Probe)).collect();
-            if !probes.iter().all(|(result, _)| result.allowed) {
-                return probes;
-            }
-        }
-        job.iter().map(|charge| self.in_rust(charge, charge.operation().action)).collect()
+        let replies = run::all_or_none(job, |index, operation| {
+            let (result, snapshot) = self.in_rust(&job[index], operation.action);
+            Ok(Reply { result, snapshot: Some(snapshot), times: 1 })
+        });
+        replies.into_iter().flatten().map(heard).collect()
     }
 
     /// Runs `jobs` in both forms, in one script call, and returns each charge's answers.
