@@ -2,10 +2,7 @@
 
 use std::{
     fmt,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock},
 };
 
 use arc_swap::ArcSwapOption;
@@ -19,12 +16,14 @@ use crate::{
     quota::Quota,
     store::StoreError,
     table::Id,
-    telemetry::{self, BusyCounter, BusyGauge, BusyHistogram, Counter, Gauge, Histogram, Ratio},
+    telemetry::{
+        self, BusyCounter, BusyGauge, BusyHistogram, Counter, Gauge, Histogram, Ratio, Throttle,
+        WARN_EVERY,
+    },
 };
 
 /// How long a rule keeps its handles to the recorder's series.
 const HANDLES_LAST: u64 = SECOND;
-const WARN_EVERY: u64 = 30 * SECOND;
 
 #[derive(Clone)]
 pub(crate) struct Hook(pub Arc<dyn Fn(&Event<'_>) + Send + Sync>);
@@ -32,16 +31,6 @@ pub(crate) struct Hook(pub Arc<dyn Fn(&Event<'_>) + Send + Sync>);
 impl fmt::Debug for Hook {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Hook")
-    }
-}
-
-/// Lets one kind of log line through at most once in an interval.
-#[derive(Debug, Default)]
-struct Throttle(AtomicU64);
-
-impl Throttle {
-    fn allows(&self, now: u64, interval: u64) -> bool {
-        self.0.fetch_update(Relaxed, Relaxed, |due| (now >= due).then_some(now + interval)).is_ok()
     }
 }
 

@@ -1,22 +1,21 @@
 //! One server's breaker, and what the log and the metrics say about that server.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{fault::Fault, transport::Options};
-use crate::telemetry::{self, Counter, Gauge, Histogram};
+use crate::{
+    clock::nanos,
+    telemetry::{self, Counter, Gauge, Histogram, Throttle, WARN_EVERY},
+};
 
-/// In this time the log gets each warning once, and at most `MAX_OUTAGES` lines that say a server is lost.
-const QUIET: Duration = Duration::from_secs(30);
-const MAX_OUTAGES: u8 = 5;
+/// The most lines that say a server is lost, in any `WARN_EVERY`.
+const MAX_OUTAGES: usize = 5;
 
 /// Why a check was not decided by the server. `KINDS` has the metric's label for each.
 #[derive(Debug, Clone, Copy)]
@@ -52,19 +51,21 @@ pub(super) struct Health {
     /// Whether the server last refused a batch. A probe needs fewer rights than a batch, so the log says that
     /// the server is back only once it has decided one.
     refusing: AtomicBool,
-    logged: Mutex<Logged>,
+    /// Set from the line that says the server is lost to the one that says it is back.
+    logged_outage: Mutex<Option<Outage>>,
+    outage_logs: [Throttle; MAX_OUTAGES],
+    warning_logs: [Throttle; KINDS.len()],
+    started: Instant,
     pub latency: Histogram,
     errors: [Counter; KINDS.len()],
     breaker: Gauge,
 }
 
-#[derive(Debug, Default)]
-struct Logged {
-    /// Set from the line that says the server is lost to the one that says it is back. True for a refusal.
-    outage: Option<bool>,
-    /// When the first of the latest outages was logged, and how many have been.
-    outages: Option<(Instant, u8)>,
-    warnings: [Option<Instant>; KINDS.len()],
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Outage {
+    Unreachable,
+    /// This is the greater, so it is logged also after the server was merely unreachable.
+    Refusing,
 }
 
 impl Health {
@@ -77,7 +78,10 @@ impl Health {
             server: options.server.clone(),
             down: false.into(),
             refusing: false.into(),
-            logged: Mutex::default(),
+            logged_outage: Mutex::default(),
+            outage_logs: Default::default(),
+            warning_logs: Default::default(),
+            started: Instant::now(),
             latency: Histogram::new(telemetry::STORE_LATENCY, &[label]),
             errors: KINDS.map(errors),
             breaker: Gauge::new(telemetry::STORE_BREAKER, &[label]),
@@ -108,18 +112,12 @@ impl Health {
         self.errors[cause as usize].count(1);
         self.down.store(true, Relaxed);
         self.publish();
-        let mut logged = self.logged.lock();
-        // A server that refuses us after it was merely away is news.
-        if logged.outage.is_some_and(|refused| refused || !fault.is_refusal()) {
+        let outage = Some(if fault.is_refusal() { Outage::Refusing } else { Outage::Unreachable });
+        let mut logged = self.logged_outage.lock();
+        if outage <= *logged || !self.outage_logs.iter().any(|log| self.may_log(log)) {
             return;
         }
-        logged.outages.take_if(|(since, _)| since.elapsed() >= QUIET);
-        let (_, outages) = logged.outages.get_or_insert((Instant::now(), 0));
-        if *outages == MAX_OUTAGES {
-            return;
-        }
-        *outages += 1;
-        logged.outage = Some(fault.is_refusal());
+        *logged = outage;
         tracing::error!(
             server = &*self.server,
             cause = %fault,
@@ -148,8 +146,12 @@ impl Health {
         }
     }
 
+    fn may_log(&self, throttle: &Throttle) -> bool {
+        throttle.allows(nanos(self.started.elapsed()), WARN_EVERY)
+    }
+
     fn log_return(&self) {
-        if self.logged.lock().outage.take().is_some() {
+        if self.logged_outage.lock().take().is_some() {
             tracing::info!(server = &*self.server, "{} is back", self.product);
         }
     }
@@ -157,7 +159,7 @@ impl Health {
     /// Ends the log's account of an outage, for a server that another has replaced.
     #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
     pub(super) fn retire(&self) {
-        if self.logged.lock().outage.take().is_some() {
+        if self.logged_outage.lock().take().is_some() {
             tracing::info!(replaced = &*self.server, "{} is back on another server", self.product);
         }
     }
@@ -168,11 +170,9 @@ impl Health {
             return;
         }
         self.errors[cause as usize].count(count as u64);
-        let warned = &mut self.logged.lock().warnings[cause as usize];
-        if warned.is_some_and(|at| at.elapsed() < QUIET) {
+        if !self.may_log(&self.warning_logs[cause as usize]) {
             return;
         }
-        *warned = Some(Instant::now());
         let problem = match cause {
             Cause::Timeout | Cause::Connect | Cause::Reply | Cause::Dropped => {
                 "the connection was lost with calls under way, whose checks get their on_store_error policy"
