@@ -33,7 +33,8 @@ pub(crate) fn from_micros(micros: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_micros(micros)
 }
 
-fn since_epoch(time: SystemTime) -> u64 {
+/// In nanoseconds, and 0 for an earlier time.
+pub(crate) fn since_epoch(time: SystemTime) -> u64 {
     nanos(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
 }
 
@@ -222,12 +223,6 @@ impl Clock {
     #[inline]
     pub(crate) fn now(&self) -> u64 {
         self.read().monotonic
-    }
-
-    /// The [wall](Now::wall) time.
-    #[cfg(feature = "redis")]
-    pub(crate) fn wall(&self) -> u64 {
-        self.read().wall
     }
 
     /// Whether `event` comes no later than the monotonic `time`.

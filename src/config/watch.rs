@@ -61,9 +61,8 @@ impl Handle {
         let mut before = None;
         let settled = reads.filter_map(move |read| {
             let read = read.ok();
-            let agreed =
-                if before == read { read } else { std::mem::replace(&mut before, read).and(None) };
-            async { agreed }
+            let agrees = std::mem::replace(&mut before, read.clone()) == read;
+            std::future::ready(read.filter(|_| agrees))
         });
         self.follow(settled)
     }

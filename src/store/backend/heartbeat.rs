@@ -7,9 +7,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     contract::{Backend, BackendError, Change, Record, Records},
-    layout::{Layout, epoch_ns},
+    layout::Layout,
 };
-use crate::clock::MILLISECOND;
+use crate::clock::{MILLISECOND, since_epoch};
 
 const GROUPS: usize = 16;
 /// A node counts as alive for this long after its heartbeat, which it sends only while it has traffic.
@@ -36,7 +36,7 @@ pub(super) async fn beat(
     let mut others = 0;
     for _ in 0..TRIES {
         let Records { found, now } = backend.read(&keys).await?;
-        let now_ms = epoch_ns(now) / MILLISECOND;
+        let now_ms = since_epoch(now) / MILLISECOND;
         let groups = found.iter().filter_map(|record| alive(record.as_ref(), now_ms));
         others = groups.flatten().filter(|(name, _)| *name != node).count() as u32;
 

@@ -9,7 +9,7 @@ use std::{
 
 use crate::{
     algorithm::{Kind, State},
-    clock::{ManualClock, nanos},
+    clock::{ManualClock, since_epoch},
     store::{
         answer::StoreError,
         charge::{Charge, Receipt},
@@ -22,10 +22,6 @@ const FORMAT: u8 = 1;
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 /// Real time says nothing of when a key on a manual clock is idle, so it is kept this much longer.
 const MANUAL_CLOCK_SPARE: Duration = Duration::from_secs(3_600);
-
-pub(super) fn epoch_ns(time: SystemTime) -> u64 {
-    nanos(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
-}
 
 #[derive(Debug, Clone)]
 pub(super) struct Layout {
@@ -70,7 +66,7 @@ impl Layout {
 
     /// The time that the algorithms count by, given the back end's.
     pub(super) fn now(&self, backend_time: SystemTime) -> u64 {
-        epoch_ns(self.clock.as_ref().map_or(backend_time, ManualClock::now))
+        since_epoch(self.clock.as_ref().map_or(backend_time, ManualClock::now))
     }
 
     pub(super) fn ttl(&self, idle_at: u64, now: u64) -> Duration {

@@ -113,7 +113,7 @@ impl Rig {
         let options = Options {
             product: "the model",
             server: "model".into(),
-            deadline: Options::DEADLINE,
+            deadline: 100 * MS,
             max_queue,
             batch_size: 128,
             max_batches: 128,

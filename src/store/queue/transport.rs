@@ -63,8 +63,6 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
-    pub(crate) const DEADLINE: Duration = Duration::from_millis(100);
     pub(crate) const MAX_QUEUE: usize = 65_536;
 
     /// Checks the two options that users set.

@@ -47,6 +47,11 @@ fn on_holder(charge: &Charge, action: fn(Ticket) -> Action, position: u64) -> Op
     Operation::new(charge.operation().params, action(Ticket { position, ..Ticket::default() }), 1)
 }
 
+/// Has each of `holding` release the id or the fencing number `position`, and does not wait for them.
+fn release(members: &Members, holding: &[Member], charge: &Charge, position: u64) {
+    members.settle(holding, charge, on_holder(charge, Action::Refund, position), None);
+}
+
 /// The members whose vote passes `test`.
 fn those(members: &[Member], votes: &[Vote], test: impl Fn(&Vote) -> bool) -> Vec<Member> {
     members.iter().zip(votes).filter(|(_, vote)| test(vote)).map(|(it, _)| it.clone()).collect()
@@ -67,12 +72,7 @@ struct Claim<'a> {
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
         for &position in &self.positions {
-            self.members.settle(
-                &self.may_hold,
-                self.charge,
-                on_holder(self.charge, Action::Refund, position),
-                None,
-            );
+            release(self.members, &self.may_hold, self.charge, position);
         }
     }
 }
@@ -82,7 +82,6 @@ pub(super) async fn decide(members: Arc<Members>, charges: Vec<Charge>) -> Answe
     let claim = |charge| Claim { members: &members, charge, positions: vec![], may_hold: vec![] };
     let mut claims: Vec<_> = charges.iter().map(claim).collect();
     let votes = join_all(claims.iter_mut().map(decide_one)).await;
-    let is_refused = !votes.iter().all(|vote| vote.is_ok_and(|answer| answer.is_allowed()));
     if let Some(error) = votes.iter().find_map(|vote| vote.err()) {
         return vec![Err(error); votes.len()];
     }
@@ -90,7 +89,7 @@ pub(super) async fn decide(members: Arc<Members>, charges: Vec<Charge>) -> Answe
     if !Charge::accept(&charges) {
         return vec![Err(StoreError::Unavailable); votes.len()];
     }
-    if !is_refused {
+    if votes.iter().flatten().all(Answer::is_allowed) {
         claims.iter_mut().for_each(|claim| claim.positions.clear());
     }
     end(&charges, &votes)
@@ -104,12 +103,7 @@ async fn decide_one(claim: &mut Claim<'_>) -> Vote {
             return renew(members, charge, ticket).await;
         }
         Action::Refund(ticket) => {
-            members.settle(
-                members.all(),
-                charge,
-                on_holder(charge, Action::Refund, ticket.position),
-                None,
-            );
+            release(members, members.all(), charge, ticket.position);
             ask(members.all(), charge, on_holder(charge, Action::Refund, ticket.at)).await
         }
         _ => ask(members.all(), charge, *charge.operation()).await,
@@ -185,12 +179,7 @@ pub(super) fn settle(members: &Arc<Members>, charge: Charge) {
     }
     let counted = match charge.operation().action {
         Action::Refund(ticket) => {
-            members.settle(
-                members.all(),
-                &charge,
-                on_holder(&charge, Action::Refund, ticket.position),
-                None,
-            );
+            release(members, members.all(), &charge, ticket.position);
             on_holder(&charge, Action::Refund, ticket.at)
         }
         // The first member has lost its data. The next renewal puts the holder back, if a majority agree.

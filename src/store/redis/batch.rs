@@ -131,8 +131,7 @@ impl Batcher {
     fn command(&self, connection: &Connection, call: &Call, first: &Job) -> Cmd {
         let is_new = !connection.has_script.swap(true, Relaxed);
         let is_retry = first.retries > 0 && !self.settings.url.is_cluster();
-        call.script
-            .command(is_new || is_retry, self.settings.clock.as_ref().map(|clock| clock.wall()))
+        call.script.command(is_new || is_retry, self.settings.manual_time())
     }
 
     /// `Ok` leaves the jobs to be sent again.

@@ -66,7 +66,7 @@ async fn scan(
         .arg(layout::nodes(&settings.prefix, node.tag.lock().as_deref().unwrap_or_default()));
     let mut replies = node.side.pipeline(settings, &pipeline).await?;
     let now = errors::parse(replies.pop().ok_or_else(errors::unexpected_reply)?)?;
-    let now = settings.clock.as_ref().map_or(now, |clock| clock.wall() / 1_000);
+    let now = settings.manual_time().map_or(now, |time| time / 1_000);
     let mut page = BlockPage { now, ..BlockPage::default() };
     match &query.usage {
         Some(params) => {

@@ -10,11 +10,7 @@ use super::{
     store::RedisStore,
     url::Url,
 };
-use crate::{
-    clock::{Clock, ManualClock},
-    error::Error,
-    store::queue::Options,
-};
+use crate::{clock::ManualClock, error::Error, store::queue::Options};
 
 impl RedisStore {
     /// A store at `url` with the default options. It does not wait for Redis.
@@ -73,7 +69,7 @@ impl RedisStoreBuilder {
 
     /// Counts by this clock in place of Redis's own, for tests. Keys then live an hour longer.
     pub fn clock(self, clock: ManualClock) -> Self {
-        self.with(|settings| settings.clock = Some(Clock::new(Some(clock))))
+        self.with(|settings| settings.clock = Some(clock))
     }
 
     /// Takes the login from `fetch` in place of the URL, for a password that changes, such as an IAM token.

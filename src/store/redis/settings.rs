@@ -8,8 +8,12 @@ use super::{
     credentials::{Provider, RedisCredentials},
     url::{Address, Url},
 };
-use crate::{clock::Clock, store::queue::Options};
+use crate::{
+    clock::{ManualClock, since_epoch},
+    store::queue::Options,
+};
 
+const DEADLINE: Duration = Duration::from_millis(100);
 /// The charges in one batch, which bounds how long a script keeps Redis from other clients.
 const BATCH_SIZE: usize = 128;
 /// Enough for 16,000 charges in each round trip to a distant server.
@@ -20,7 +24,7 @@ pub(super) struct Settings {
     pub prefix: String,
     pub deadline: Duration,
     pub max_queue: usize,
-    pub clock: Option<Clock>,
+    pub clock: Option<ManualClock>,
     pub credentials: Option<Provider<RedisCredentials>>,
     #[cfg(feature = "redis-tls")]
     pub tls: Tls,
@@ -31,7 +35,7 @@ impl Settings {
         Self {
             url,
             prefix: "tq".into(),
-            deadline: Options::DEADLINE,
+            deadline: DEADLINE,
             max_queue: Options::MAX_QUEUE,
             clock: None,
             credentials: None,
@@ -49,6 +53,11 @@ impl Settings {
             batch_size: BATCH_SIZE,
             max_batches: MAX_BATCHES,
         }
+    }
+
+    /// The nanoseconds since the epoch, if a manual clock stands in for Redis's own.
+    pub(super) fn manual_time(&self) -> Option<u64> {
+        self.clock.as_ref().map(|clock| since_epoch(clock.now()))
     }
 
     fn seeds(&self) -> Vec<String> {

@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     fmt,
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -18,6 +18,7 @@ use super::{
     schema, sql,
 };
 use crate::{
+    clock::from_micros,
     error::Error,
     store::backend::contract::{Backend, BackendError, Change, Record, Records},
 };
@@ -248,7 +249,7 @@ fn records(keys: &[String], mut rows: Vec<PgRow>) -> sqlx::Result<Records> {
     }
     Ok(Records {
         found: keys.iter().map(|key| by_key.remove(key.as_str())).collect(),
-        now: SystemTime::UNIX_EPOCH + Duration::from_micros(micros.max(0) as u64),
+        now: from_micros(micros.max(0) as u64),
     })
 }
 

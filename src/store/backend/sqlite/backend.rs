@@ -18,6 +18,7 @@ use tokio::sync::Mutex;
 
 use super::{file::create_if_missing, link::Link};
 use crate::{
+    clock::{MILLISECOND, since_epoch},
     error::Error,
     store::backend::contract::{Backend, BackendError, Change, Record, Records},
 };
@@ -83,7 +84,7 @@ impl SqliteBackend {
 }
 
 fn epoch_ms(time: SystemTime) -> i64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as i64
+    (since_epoch(time) / MILLISECOND) as i64
 }
 
 fn json<T>(value: serde_json::Result<T>) -> sqlx::Result<T> {

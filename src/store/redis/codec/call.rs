@@ -3,7 +3,7 @@
 //! `ARGV[1]` is where its runs start, a serial, the operations and params that they refer to, and then the runs. A run is
 //! jobs in a row that do the same to keys which lie evenly spaced in `KEYS`. `ARGV[2]` is a manual clock's time.
 
-use std::{ops::Range, time::SystemTime};
+use std::ops::Range;
 
 use bytes::BufMut;
 use hashbrown::HashTable;
@@ -217,7 +217,6 @@ impl Call {
     }
 
     fn pack(&self, time: Option<u64>) -> Vec<u8> {
-        let own_time = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         // Lua counts positions from 1.
         let position = |batch: &Vec<u8>| batch.len() as u32 + 1;
         let mut batch = Vec::with_capacity(200 * self.tasks.len());
@@ -230,7 +229,7 @@ impl Call {
             let known = packed.iter().rev().take(RECENT).find(|(known, ..)| *known == params);
             let params_at = known.map(|&(_, at, _)| at).unwrap_or_else(|| {
                 let at = position(&batch);
-                pack::put_params(&mut batch, params, || time.unwrap_or_else(own_time));
+                pack::put_params(&mut batch, params, || time.unwrap_or_else(serial));
                 at
             });
             packed.push((params, params_at, position(&batch)));
