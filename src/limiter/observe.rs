@@ -17,8 +17,8 @@ use crate::{
     store::StoreError,
     table::Id,
     telemetry::{
-        self, BusyCounter, BusyGauge, BusyHistogram, Counter, Gauge, Histogram, Ratio, Throttle,
-        WARN_EVERY,
+        self, Counter, CounterHandle, Gauge, GaugeHandle, Histogram, HistogramHandle, Ratio,
+        Throttle, WARN_EVERY,
     },
 };
 
@@ -64,9 +64,9 @@ impl Observer {
 #[derive(Debug)]
 struct Handles {
     made_at: u64,
-    decisions: [BusyCounter; Outcome::LABELS.len()],
-    near_limit: BusyCounter,
-    slots: Option<(BusyGauge, BusyHistogram)>,
+    decisions: [CounterHandle; Outcome::LABELS.len()],
+    near_limit: CounterHandle,
+    slots: Option<(GaugeHandle, HistogramHandle)>,
 }
 
 /// One rule's way to the observer and to its metrics.
@@ -111,18 +111,19 @@ impl Reporter {
     fn register(&self, now: u64) -> Arc<Handles> {
         let rule = &self.rule;
         let outcome = |label: &str| {
-            Counter::new(telemetry::DECISIONS, &[("rule", rule), ("outcome", &label.into())]).busy()
+            Counter::new(telemetry::DECISIONS, &[("rule", rule), ("outcome", &label.into())])
+                .handle()
         };
         let slots = || {
             let in_flight =
                 self.in_flight.get_or_init(|| Gauge::of_rule(telemetry::IN_FLIGHT, rule).into());
-            (in_flight.busy(), Histogram::of_rule(telemetry::SLOT_HELD, rule).busy())
+            (in_flight.handle(), Histogram::of_rule(telemetry::SLOT_HELD, rule).handle())
         };
         // Registering starts each series at zero, which lets an alert see its first rise.
         let handles = Arc::new(Handles {
             made_at: now,
             decisions: Outcome::LABELS.map(outcome),
-            near_limit: Counter::of_rule(telemetry::NEAR_LIMIT, rule).busy(),
+            near_limit: Counter::of_rule(telemetry::NEAR_LIMIT, rule).handle(),
             slots: (self.kind == Kind::Slots).then(slots),
         });
         self.handles.store(Some(handles.clone()));

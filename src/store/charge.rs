@@ -80,17 +80,18 @@ pub(crate) struct Receipt {
     pub keep_for: u64,
 }
 
-/// What only a settlement has.
+/// The fields that a settlement has and a request's charge lacks.
 #[derive(Debug, Default)]
 pub(crate) struct Settling {
     /// Its sender's number for it.
     pub number: u64,
     /// `None` if running it twice does no harm.
     pub receipt: Option<Receipt>,
+    /// In a merge, the node's copy of the key's state.
     pub known: Option<Known>,
 }
 
-/// A charge without its sender, which can therefore keep it.
+/// A charge and how far it has got. It does not point to its sender, so the sender can keep it without a cycle.
 pub(crate) struct Progress {
     pub target: Target,
     pub operation: Operation,

@@ -4,8 +4,8 @@ use std::{pin::Pin, sync::Arc};
 
 use super::{
     answer::StoreError,
-    blocked::{BlockQuery, Listing},
     charge::{Charge, Charging},
+    listing::{BlockQuery, Listing},
     status::StoreStatus,
 };
 

@@ -6,9 +6,9 @@ use parking_lot::Mutex;
 
 use super::{
     answer::{Reply, StoreError},
-    blocked::{BlockPage, BlockQuery, Listing},
     charge::{Charge, Charging},
     interface::Store,
+    listing::{BlockPage, BlockQuery, Listing},
     run,
     status::StoreStatus,
 };

@@ -2,9 +2,9 @@
 
 mod answer;
 mod backend;
-mod blocked;
 mod charge;
 mod interface;
+mod listing;
 mod memory;
 mod namespace;
 mod open;
@@ -26,9 +26,9 @@ pub(crate) use self::{
 pub use self::{
     answer::{Answer, Answers, StoreError},
     backend::*,
-    blocked::{BlockPage, BlockQuery, Listing},
     charge::{Charge, Charging},
     interface::Store,
+    listing::{BlockPage, BlockQuery, Listing},
     memory::MemoryStore,
     open::*,
     quorum::*,

@@ -8,7 +8,7 @@ use super::names::Name;
 pub(crate) struct Series;
 
 pub(crate) use self::{
-    Series as BusyCounter, Series as BusyGauge, Series as BusyHistogram, Series as Counter,
+    Series as CounterHandle, Series as GaugeHandle, Series as HistogramHandle, Series as Counter,
     Series as Gauge, Series as Histogram, Series as Ratio,
 };
 
@@ -21,7 +21,7 @@ impl Series {
         Self
     }
 
-    pub(crate) fn busy(&self) -> Self {
+    pub(crate) fn handle(&self) -> Self {
         Self
     }
 

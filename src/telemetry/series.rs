@@ -40,22 +40,22 @@ impl<H> Series<H> {
 
 impl Counter {
     pub(crate) fn count(&self, more: u64) {
-        self.busy().count(more);
+        self.handle().count(more);
     }
 
     /// A handle to keep for a short while.
-    pub(crate) fn busy(&self) -> BusyCounter {
+    pub(crate) fn handle(&self) -> CounterHandle {
         with_recorder(|recorder| {
             recorder.describe_counter(self.name.0.into(), None, self.name.1.into());
-            BusyCounter(recorder.register_counter(&self.key, &METADATA))
+            CounterHandle(recorder.register_counter(&self.key, &METADATA))
         })
     }
 }
 
 #[derive(Debug)]
-pub(crate) struct BusyCounter(metrics::Counter);
+pub(crate) struct CounterHandle(metrics::Counter);
 
-impl BusyCounter {
+impl CounterHandle {
     #[inline]
     pub(crate) fn count(&self, more: u64) {
         self.0.increment(more);
@@ -64,22 +64,22 @@ impl BusyCounter {
 
 impl Histogram {
     pub(crate) fn record(&self, value: f64) {
-        self.busy().record(value);
+        self.handle().record(value);
     }
 
     /// A handle to keep for a short while.
-    pub(crate) fn busy(&self) -> BusyHistogram {
+    pub(crate) fn handle(&self) -> HistogramHandle {
         with_recorder(|recorder| {
             recorder.describe_histogram(self.name.0.into(), None, self.name.1.into());
-            BusyHistogram(recorder.register_histogram(&self.key, &METADATA))
+            HistogramHandle(recorder.register_histogram(&self.key, &METADATA))
         })
     }
 }
 
 #[derive(Debug)]
-pub(crate) struct BusyHistogram(metrics::Histogram);
+pub(crate) struct HistogramHandle(metrics::Histogram);
 
-impl BusyHistogram {
+impl HistogramHandle {
     pub(crate) fn record(&self, value: f64) {
         self.0.record(value);
     }
@@ -151,9 +151,9 @@ impl Gauge {
     }
 
     /// A handle to keep for a short while.
-    pub(crate) fn busy(&self) -> BusyGauge {
+    pub(crate) fn handle(&self) -> GaugeHandle {
         self.register();
-        BusyGauge(self.part.clone())
+        GaugeHandle(self.part.clone())
     }
 
     /// Looks the series up, and moves this part to its total if the recorder has changed.
@@ -181,9 +181,9 @@ impl Gauge {
 }
 
 #[derive(Debug)]
-pub(crate) struct BusyGauge(Arc<Mutex<Part>>);
+pub(crate) struct GaugeHandle(Arc<Mutex<Part>>);
 
-impl BusyGauge {
+impl GaugeHandle {
     /// For a caller that takes back what it adds.
     pub(crate) fn shift(&self, by: i64) {
         let mut part = self.0.lock();

@@ -81,8 +81,7 @@ pub trait Backend: Send + Sync + 'static {
     /// The first `limit` keys, in byte order, that start with `prefix` and are greater than `after`.
     ///
     /// Only [`Handle::blocked`](crate::Handle::blocked) and [`Handle::usage`](crate::Handle::usage) need this.
-    /// The default, `None`, says that the
-    /// database cannot list keys.
+    /// The default, `None`, says that the database cannot list keys.
     fn list(
         &self,
         _prefix: &str,

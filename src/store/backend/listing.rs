@@ -10,7 +10,7 @@ use crate::{
     clock::timeout_unless_paused,
     store::{
         answer::StoreError,
-        blocked::{BlockPage, BlockQuery},
+        listing::{BlockPage, BlockQuery},
         namespace::Namespace,
     },
 };
@@ -19,7 +19,7 @@ use crate::{
 const PAGE: usize = 1_000;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) async fn blocked<B: Backend>(
+pub(super) async fn page<B: Backend>(
     backend: &B,
     layout: &Layout,
     query: BlockQuery,

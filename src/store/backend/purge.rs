@@ -22,7 +22,7 @@ const BUSY_PAUSE: Duration = Duration::from_millis(5);
 /// A step looks at about 1,000 keys. One for each 500 that are made keeps under half of the keys expired.
 const NEW_KEYS_PER_STEP: usize = 500;
 /// A step that removes this many keys is followed by another at once.
-const MANY: usize = 100;
+const MANY_REMOVED: usize = 100;
 const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -45,11 +45,11 @@ impl Purger {
     }
 
     pub(super) async fn run<B: Backend>(self: Arc<Self>, backend: Arc<B>) {
-        let (mut removed, mut is_logged) = (0, false);
+        let (mut removed, mut has_logged_refusal) = (0, false);
         loop {
             let owed = |keys: usize| keys.checked_sub(NEW_KEYS_PER_STEP);
             if self.new_keys.fetch_update(Relaxed, Relaxed, owed).is_err()
-                && removed < MANY
+                && removed < MANY_REMOVED
                 && timeout(IDLE_PAUSE, self.due.notified()).await.is_ok()
             {
                 continue;
@@ -57,9 +57,9 @@ impl Purger {
             removed = 0;
             if self.healthy.load(Relaxed) {
                 match timeout(STEP_TIMEOUT, backend.purge()).await {
-                    Ok(Ok(count)) => (removed, is_logged) = (count, false),
-                    Ok(Err(BackendError::Refused(cause))) if !is_logged => {
-                        is_logged = true;
+                    Ok(Ok(count)) => (removed, has_logged_refusal) = (count, false),
+                    Ok(Err(BackendError::Refused(cause))) if !has_logged_refusal => {
+                        has_logged_refusal = true;
                         tracing::warn!(
                             server = backend.location(),
                             %cause,

@@ -4,15 +4,17 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 
-use super::{contract::Backend, layout::Layout, listing, purge::Purger, transport::Driver};
+use super::{
+    contract::Backend, layout::Layout, listing, purge::Purger, transport::BackendTransport,
+};
 use crate::{
     clock::ManualClock,
     error::Error,
     store::{
         answer::StoreError,
-        blocked::{BlockQuery, Listing},
         charge::{Charge, Charging},
         interface::Store,
+        listing::{BlockQuery, Listing},
         queue::{Options, Queue, RuntimeBinding, Task},
         status::StoreStatus,
     },
@@ -73,7 +75,7 @@ impl<B: Backend> Store for BackendStore<B> {
 
     fn blocked(&self, query: BlockQuery) -> Listing {
         let parts = self.0.clone();
-        Box::pin(async move { listing::blocked(&*parts.backend, &parts.layout, query).await })
+        Box::pin(async move { listing::page(&*parts.backend, &parts.layout, query).await })
     }
 
     fn flush(&self) -> BoxFuture<'_, Result<(), StoreError>> {
@@ -153,7 +155,7 @@ impl<B: Backend> BackendStoreBuilder<B> {
             (backend.location(), Arc::new(backend), RuntimeBinding::new());
         let status = StoreStatus::new(format!("{server}, prefix {:?}", layout.prefix));
         let purger = Arc::new(Purger::default());
-        let driver = Driver {
+        let transport = BackendTransport {
             backend: backend.clone(),
             layout: layout.clone(),
             purger: purger.clone(),
@@ -170,7 +172,7 @@ impl<B: Backend> BackendStoreBuilder<B> {
             // Two batches of one node would conflict with each other, and could swap a key's charges.
             max_batches: 1,
         };
-        let queue = Queue::new(driver, options, status.clone(), binding.clone());
+        let queue = Queue::new(transport, options, status.clone(), binding.clone());
         let purged = backend.clone();
         let _purge = binding.spawn(move || purger.clone().run(purged.clone()));
         BackendStore(Arc::new(Parts { backend, layout, queue, status, _purge }))

@@ -33,7 +33,7 @@ use crate::store::{
 /// The most jobs that are set aside. Any more fail.
 const MAX_ASIDE: usize = 1_000;
 
-pub(super) struct Driver<B> {
+pub(super) struct BackendTransport<B> {
     pub backend: Arc<B>,
     pub layout: Layout,
     pub purger: Arc<Purger>,
@@ -51,7 +51,7 @@ pub(super) struct Aside {
     more: Notify,
 }
 
-impl<B: Backend> Driver<B> {
+impl<B: Backend> BackendTransport<B> {
     /// Tells the purger how a call ended, and puts its error in the queue's terms.
     fn outcome<T>(&self, result: Result<T, BackendError>) -> Result<T, Fault> {
         self.purger.set_healthy(result.is_ok());
@@ -134,7 +134,7 @@ fn unless_locked(error: BackendError) -> Result<bool, BackendError> {
     if let BackendError::Locked(..) = error { Ok(false) } else { Err(error) }
 }
 
-impl<B: Backend> Transport for Driver<B> {
+impl<B: Backend> Transport for BackendTransport<B> {
     type Connection = Aside;
 
     async fn connect(&self) -> Result<Aside, Fault> {

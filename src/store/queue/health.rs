@@ -156,7 +156,7 @@ impl Health {
         }
     }
 
-    /// Ends the log's account of an outage, for a server that another has replaced.
+    /// Logs the end of an outage, for a server that another has replaced.
     #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
     pub(super) fn retire(&self) {
         if self.logged_outage.lock().take().is_some() {

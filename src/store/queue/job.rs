@@ -69,7 +69,7 @@ impl Job {
     }
 
     /// Set this before the job is written to the server, and clear it if the server says that it did not
-    /// run. While it is set, an unfinished job ends as [`StoreError::ReplyLost`] .
+    /// run. While it is set, an unfinished job ends as [`StoreError::ReplyLost`].
     pub(crate) fn set_may_have_run(&mut self, may_have_run: bool) {
         self.may_have_run = may_have_run;
     }

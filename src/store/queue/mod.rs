@@ -11,7 +11,6 @@ mod handle;
 mod health;
 mod job;
 mod runtime;
-
 mod session;
 mod shared;
 mod stopwatch;

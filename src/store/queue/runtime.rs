@@ -21,7 +21,7 @@ use tokio::{
 };
 
 /// A runtime that has not run our tasks for this long is taken to be one that nobody drives.
-const IDLE: Duration = Duration::from_secs(2);
+const IDLE_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(crate) struct RuntimeBinding {
@@ -37,7 +37,7 @@ struct State {
     /// The number of moves so far.
     moves: u64,
     /// When the runtime last ran `pulse`.
-    seen: Option<time::Instant>,
+    last_pulse: Option<time::Instant>,
     pulse: Option<AbortOnDrop>,
     tasks: Vec<Weak<Task>>,
 }
@@ -101,7 +101,7 @@ impl RuntimeBinding {
             return true;
         }
         self.runtime_id.store(Some(runtime.id().into()));
-        (state.runtime, state.seen) = (Some(runtime.clone()), Some(time::Instant::now()));
+        (state.runtime, state.last_pulse) = (Some(runtime.clone()), Some(time::Instant::now()));
         state.moves += 1;
         let tasks: Vec<_> = state.tasks.iter().filter_map(Weak::upgrade).collect();
         let watchdog = Watchdog { binding: Arc::downgrade(self), moves: state.moves };
@@ -123,7 +123,7 @@ impl RuntimeBinding {
     /// Lets the next caller move the tasks if their runtime stands idle, as after `block_on` has returned.
     pub(super) fn leave_if_idle(&self) {
         let state = self.state.lock();
-        if state.seen.is_some_and(|seen| seen.elapsed() > IDLE) {
+        if state.last_pulse.is_some_and(|at| at.elapsed() > IDLE_AFTER) {
             self.running.store(false, Relaxed);
         }
     }
@@ -147,8 +147,8 @@ impl Watchdog {
     /// Shows that the runtime runs.
     async fn pulse(self) {
         loop {
-            self.if_current(|_, state| state.seen = Some(time::Instant::now()));
-            time::sleep(IDLE / 2).await;
+            self.if_current(|_, state| state.last_pulse = Some(time::Instant::now()));
+            time::sleep(IDLE_AFTER / 2).await;
         }
     }
 }

@@ -26,11 +26,11 @@ use super::{
 };
 
 /// The least time for which a silent server's answers are waited for.
-const GIVE_UP: Duration = Duration::from_secs(5);
+const MIN_SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The least time between two heartbeats.
-const BEAT: Duration = Duration::from_secs(1);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// While two batches keep the server busy, a small one waits this long for more jobs.
-const GATHER: Duration = Duration::from_millis(1);
+const BATCH_DELAY: Duration = Duration::from_millis(1);
 
 struct Call<'a> {
     future: BoxFuture<'a, Result<Reply, Fault>>,
@@ -182,7 +182,7 @@ impl<'a, T: Transport> Session<'a, T> {
             }
             self.open_breaker(&Fault::Timeout(deadline));
         }
-        let patience = GIVE_UP.max(2 * deadline);
+        let patience = MIN_SILENCE_TIMEOUT.max(2 * deadline);
         match since + patience {
             end if self.waitlist.now() < end => Ok(end),
             _ => Err(Fault::Timeout(patience)),
@@ -217,7 +217,7 @@ impl<'a, T: Transport> Session<'a, T> {
         } else if self.calls.len() < 2 || waiting >= self.shared.options.batch_size / 4 {
             Duration::ZERO
         } else {
-            self.last_batch + GATHER
+            self.last_batch + BATCH_DELAY
         }
     }
 
@@ -246,7 +246,7 @@ impl<'a, T: Transport> Session<'a, T> {
         } else if now >= self.heartbeat_at && self.wants_heartbeat() {
             let status = self.shared.status.clone();
             (self.heartbeat_at, self.has_traffic, self.node_count_asks) =
-                (now + BEAT, false, status.node_count_asks());
+                (now + HEARTBEAT_INTERVAL, false, status.node_count_asks());
             async move { transport.heartbeat(connection, status.node()).await.map(Reply::Nodes) }
                 .boxed()
         } else if now >= self.batch_at() {

@@ -18,7 +18,7 @@ use super::{
 use crate::store::answer::StoreError;
 
 /// How often the metrics are written, and so the longest that the worker sleeps.
-const PUBLISH: Duration = Duration::from_secs(1);
+const PUBLISH_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Waitlist {
     pub shared: Arc<Shared>,
@@ -66,7 +66,7 @@ impl Waitlist {
         }
         health.warn(Cause::QueueFull, refused);
         if now >= self.publish_at {
-            self.publish_at = now + PUBLISH;
+            self.publish_at = now + PUBLISH_INTERVAL;
             health.publish();
         }
     }

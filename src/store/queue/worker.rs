@@ -13,15 +13,15 @@ use super::{
 };
 
 /// The pause between two tries of a server that is down.
-const RETRY: Duration = Duration::from_millis(250);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
 /// The pause before an idle connection that the server closed is replaced, in case it does so every time.
-const RECONNECT: Duration = Duration::from_millis(5);
+const RECONNECT_DELAY: Duration = Duration::from_millis(5);
 /// The least time allowed for connecting, which takes several round trips. No caller waits for it past the
 /// deadline.
-const CONNECT: Duration = Duration::from_secs(3);
+const MIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) async fn batch_worker<T: Transport>(transport: Arc<T>, shared: Arc<Shared>) {
-    let patience = shared.options.deadline.max(CONNECT);
+    let patience = shared.options.deadline.max(MIN_CONNECT_TIMEOUT);
     let mut waitlist = Waitlist::new(shared);
 
     loop {
@@ -36,7 +36,7 @@ pub(super) async fn batch_worker<T: Transport>(transport: Arc<T>, shared: Arc<Sh
         if let Some(fault) = &fault {
             waitlist.open_breaker(fault);
         }
-        let pause = if waitlist.shared.health.is_down() { RETRY } else { RECONNECT };
+        let pause = if waitlist.shared.health.is_down() { RETRY_DELAY } else { RECONNECT_DELAY };
         within(&mut waitlist, pause, pending::<()>()).await;
     }
 }

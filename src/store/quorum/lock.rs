@@ -53,7 +53,7 @@ fn release(members: &Members, holding: &[Member], charge: &Charge, position: u64
 }
 
 /// The members whose vote passes `test`.
-fn those(members: &[Member], votes: &[Vote], test: impl Fn(&Vote) -> bool) -> Vec<Member> {
+fn members_where(members: &[Member], votes: &[Vote], test: impl Fn(&Vote) -> bool) -> Vec<Member> {
     members.iter().zip(votes).filter(|(_, vote)| test(vote)).map(|(it, _)| it.clone()).collect()
 }
 
@@ -118,7 +118,8 @@ async fn take(claim: &mut Claim<'_>) -> Vote {
     let votes = ask(members.all(), charge, on_holder(charge, Action::Hold, id)).await;
     let may_have_run = |vote: &Vote| !matches!(vote, Err(StoreError::Unavailable));
     let refused = |vote: &Vote| vote.is_ok_and(|answer| !answer.is_allowed());
-    claim.may_hold = those(members.all(), &votes, |vote| may_have_run(vote) && !refused(vote));
+    claim.may_hold =
+        members_where(members.all(), &votes, |vote| may_have_run(vote) && !refused(vote));
 
     let answers = answers(&votes);
     if answers.len() < members.majority() {
@@ -139,8 +140,9 @@ async fn take(claim: &mut Claim<'_>) -> Vote {
     let fence = answers.iter().map(next_fence).fold(FIRST_FENCE, u64::max);
     let ticket = Ticket { at: id, position: fence, lineage: 0 };
     claim.positions.push(fence);
-    claim.may_hold = those(members.all(), &votes, may_have_run);
-    let confirmed = confirm(&those(members.all(), &votes, Result::is_ok), charge, ticket).await;
+    claim.may_hold = members_where(members.all(), &votes, may_have_run);
+    let confirmed =
+        confirm(&members_where(members.all(), &votes, Result::is_ok), charge, ticket).await;
     // The limiter counts the TTL from before this try, less a margin for drift. A try that has used half of
     // it, as when this process was paused, would leave the holder no time to renew.
     if confirmed < members.majority() || start.elapsed() > ttl(charge) / 2 {
@@ -168,7 +170,7 @@ async fn renew(members: &Members, charge: &Charge, ticket: Ticket) -> Vote {
     let votes = ask(members.all(), charge, on_holder(charge, Action::Renew, ticket.at)).await;
     let answer = members.agreed(&answers(&votes))?;
     if answer.is_allowed() {
-        confirm(&those(members.all(), &votes, Result::is_ok), charge, ticket).await;
+        confirm(&members_where(members.all(), &votes, Result::is_ok), charge, ticket).await;
     }
     Ok(answer)
 }

@@ -36,14 +36,14 @@ pub(super) fn ttl(charge: &Charge) -> Duration {
 
 /// How long a member has to answer, whatever its own deadline. One that hangs must not use up the time for which the
 /// others have granted the lock.
-fn patience(charge: &Charge) -> Duration {
+fn member_timeout(charge: &Charge) -> Duration {
     ttl(charge) / 4
 }
 
 /// The sender of a member's charge. It has the rule of the quorum's own charge, and counts answers if asked to.
-struct OnBehalf(Charge, Option<Arc<Tally>>);
+struct MemberSender(Charge, Option<Arc<Tally>>);
 
-impl Sender for OnBehalf {
+impl Sender for MemberSender {
     fn namespace(&self) -> &Namespace {
         self.0.namespace()
     }
@@ -65,7 +65,7 @@ fn for_member(charge: &Charge, operation: Operation, tally: Option<&Arc<Tally>>)
     let known = charge.known().first().cloned();
     progress.settling =
         known.map(|known| Box::new(Settling { known: Some(known), ..Settling::default() }));
-    Charge::new(Arc::new(OnBehalf(charge.clone(), tally.cloned())), progress)
+    Charge::new(Arc::new(MemberSender(charge.clone(), tally.cloned())), progress)
 }
 
 /// Tells the limiter how the quorum's own charges ended.
@@ -82,7 +82,7 @@ pub(super) fn end(call: &[Charge], votes: &[Vote]) -> Answers {
 pub(super) async fn ask(members: &[Member], charge: &Charge, operation: Operation) -> Vec<Vote> {
     let calls = members.iter().map(|member| {
         let call = member.charge(vec![for_member(charge, operation, None)]);
-        time::timeout(patience(charge), call.only())
+        time::timeout(member_timeout(charge), call.only())
     });
     let votes = join_all(calls).await;
     votes.into_iter().map(|vote| vote.unwrap_or(Err(StoreError::Timeout))).collect()
@@ -158,7 +158,7 @@ impl Members {
                 && let Ok(runtime) = runtime::Handle::try_current()
             {
                 runtime.spawn(async move {
-                    time::sleep(patience(&its_charge)).await;
+                    time::sleep(member_timeout(&its_charge)).await;
                     its_charge.withdraw();
                 });
             }
@@ -175,8 +175,8 @@ async fn send_until_run(member: Member, charge: &Charge, operation: Operation) {
     }
 }
 
-/// The members' answers to a settlement. The limiter is told when the last has come or failed, so that a flush leaves
-/// no member that works with a lock that is over. Once a majority agree, the rest get only [`patience`].
+/// The members' answers to a settlement. The limiter is told when the last has come or failed, so that after a flush
+/// no working member still holds a released lock. Once a majority agree, the rest get only [`member_timeout`].
 pub(super) struct Tally {
     members: Arc<Members>,
     charge: Charge,
@@ -199,9 +199,9 @@ impl Tally {
         } else if self.result(votes).is_ok()
             && let Ok(runtime) = runtime::Handle::try_current()
         {
-            let (tally, patience) = (Arc::downgrade(self), patience(&self.charge));
+            let (tally, timeout) = (Arc::downgrade(self), member_timeout(&self.charge));
             runtime.spawn(async move {
-                time::sleep(patience).await;
+                time::sleep(timeout).await;
                 tally.upgrade().inspect(|tally| tally.close());
             });
         }

@@ -10,9 +10,9 @@ use futures_util::future::BoxFuture;
 use self::members::Members;
 use super::{
     answer::StoreError,
-    blocked::{BlockQuery, Listing},
     charge::{Charge, Charging},
     interface::Store,
+    listing::{BlockQuery, Listing},
     status::StoreStatus,
 };
 use crate::{algorithm::Kind, error::Error};

@@ -21,9 +21,9 @@ use crate::store::queue::{Fault, Job, Transport};
 /// How long a source has to answer before the next is asked as well.
 const STAGGER: Duration = Duration::from_millis(30);
 /// The time between two questions to the sentinels, or to a cluster while one of its servers is down.
-const OFTEN: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The same for a healthy cluster, which also tells of changes by redirects.
-const SELDOM: Duration = Duration::from_secs(1);
+const HEALTHY_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Discovery(pub Arc<Routing>);
 
@@ -104,9 +104,9 @@ impl Transport for Discovery {
         loop {
             let troubled = || self.0.routes.load().iter().any(|(_, node)| node.queue.is_down());
             if self.settings().url.is_cluster() && !troubled() {
-                let _ = time::timeout(SELDOM, self.0.stale.notified()).await;
+                let _ = time::timeout(HEALTHY_POLL_INTERVAL, self.0.stale.notified()).await;
             } else {
-                time::sleep(OFTEN).await;
+                time::sleep(POLL_INTERVAL).await;
             }
             if troubled() {
                 // The source may be cut off from the others, and would name a lost server for ever.

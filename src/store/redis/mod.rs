@@ -5,7 +5,6 @@
 //! `connection`.
 
 mod batch;
-mod blocked;
 mod builder;
 #[cfg(feature = "redis-cluster")]
 mod cluster;
@@ -15,6 +14,7 @@ mod credentials;
 #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
 mod discovery;
 mod errors;
+mod listing;
 mod node;
 #[cfg(any(feature = "redis-cluster", feature = "redis-sentinel"))]
 mod routing;

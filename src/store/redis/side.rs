@@ -9,7 +9,7 @@ use super::{connection::Connection, errors, settings::Settings, url::Endpoint};
 use crate::{clock::timeout_unless_paused, store::queue::Fault};
 
 /// The least time allowed for an answer, connecting included.
-const PATIENCE: Duration = Duration::from_secs(3);
+const MIN_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct SideClient {
     pub endpoint: Endpoint,
@@ -51,7 +51,7 @@ impl SideClient {
             }
             Ok(replies)
         };
-        let (idle, patience) = (self.idle.lock().take(), settings.deadline.max(PATIENCE));
+        let (idle, patience) = (self.idle.lock().take(), settings.deadline.max(MIN_TIMEOUT));
         let replies = async {
             // The server may have closed the idle connection meanwhile.
             if let Some(connection) = idle

@@ -3,12 +3,12 @@
 use std::{fmt, sync::Arc};
 
 use super::{
-    batch::Batcher, blocked, codec::layout, node::Context, settings::Settings, topology::Topology,
+    batch::Batcher, codec::layout, listing, node::Context, settings::Settings, topology::Topology,
 };
 use crate::store::{
-    blocked::{BlockQuery, Listing},
     charge::{Charge, Charging},
     interface::Store,
+    listing::{BlockQuery, Listing},
     queue::RuntimeBinding,
     status::StoreStatus,
 };
@@ -105,7 +105,7 @@ impl Store for RedisStore {
 
     fn blocked(&self, query: BlockQuery) -> Listing {
         let store = self.clone();
-        Box::pin(async move { blocked::page(&store.0.topology, store.settings(), query).await })
+        Box::pin(async move { listing::page(&store.0.topology, store.settings(), query).await })
     }
 }
 

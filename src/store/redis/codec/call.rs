@@ -14,7 +14,7 @@ use super::{
     layout,
     pack::{self, Rare},
     program::PROGRAM,
-    reply::{self, merges},
+    reply::{self, can_merge},
 };
 use crate::{
     algorithm::{Action, Operation, Params},
@@ -188,7 +188,7 @@ impl Call {
         if let Some(index) = *latest
             && let earlier = &mut self.entries[index]
             && (earlier.task, earlier.job_size, entry.job_size) == (entry.task, 1, 1)
-            && merges(&self.tasks[usize::from(entry.task)].operation)
+            && can_merge(&self.tasks[usize::from(entry.task)].operation)
         {
             earlier.times += 1;
             return Some(Place { entry: index, turn: u64::from(earlier.times) - 1 });

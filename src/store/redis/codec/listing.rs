@@ -10,7 +10,7 @@ use super::layout;
 use crate::{
     algorithm::{Kind, Ledger, Params, Snapshot, State},
     key::Key,
-    store::{blocked::BlockQuery, namespace::Namespace},
+    store::{listing::BlockQuery, namespace::Namespace},
 };
 
 /// About how many of the server's keys one `SCAN` looks at.

@@ -42,7 +42,7 @@ pub(super) struct Row {
 }
 
 /// Whether each of several such operations can be told its own answer from their one row.
-pub(super) fn merges(operation: &Operation) -> bool {
+pub(super) fn can_merge(operation: &Operation) -> bool {
     matches!(operation.action, Action::Take)
         && operation.max_wait == 0
         && operation.params.kind != Kind::Slots
@@ -152,11 +152,11 @@ pub(super) fn answer(
     let row = row.as_mut().map_err(|error| *error)?;
     let mut result = row.result;
     result.block_started &= turn == row.passes;
-    if merges(operation) && turn < row.passes {
+    if can_merge(operation) && turn < row.passes {
         result = row.passed.as_deref().copied().unwrap_or(result);
         result.remaining =
             result.remaining.saturating_add((row.passes - turn - 1).saturating_mul(operation.cost));
     }
-    let times = if merges(operation) { row.passes } else { (!row.had_run).into() };
+    let times = if can_merge(operation) { row.passes } else { (!row.had_run).into() };
     Ok(Reply { result, snapshot: row.snapshot.take(), times })
 }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::store::{
     answer::StoreError,
-    blocked::{BlockPage, BlockQuery},
+    listing::{BlockPage, BlockQuery},
     queue::Fault,
 };
 
