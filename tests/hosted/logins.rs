@@ -65,7 +65,7 @@ async fn a_password_that_changes_under_load_is_fetched_for_each_connection() {
         };
         let changes = async {
             for number in 1..=3 {
-                reaches_redis(&limiter).await;
+                reaches_store(&limiter).await;
                 issuer.issue(servers, number);
                 for redis in servers {
                     redis.run::<()>(&["CLIENT", "KILL", "USER", "quota"]);
@@ -86,7 +86,7 @@ async fn an_open_connection_logs_in_again_with_a_new_token() {
     let (servers, issuer) = ([Redis::start()], Issuer::new());
     issuer.issue(&servers, 0);
     let limiter = issuer.limiter(&servers[0].url());
-    reaches_redis(&limiter).await;
+    reaches_store(&limiter).await;
     for (token, logins) in [(0, 1), (1, 2)] {
         issuer.issue(&servers, token);
         time::pause();
@@ -106,7 +106,7 @@ async fn a_provider_that_fails_is_logged_once_and_asked_again() {
     sleep(SECOND).await;
     assert_eq!(logs.count("the credentials provider failed: no token yet"), 1, "{}", logs.text());
     issuer.issue(&servers, 0);
-    reaches_redis(&limiter).await;
+    reaches_store(&limiter).await;
 }
 
 #[tokio::test]
@@ -120,5 +120,5 @@ async fn a_provider_that_panics_does_not_end_the_store() {
             Ok::<_, String>(RedisCredentials::new("", "spare"))
         }
     });
-    reaches_redis(&strict("api", Quota::per_day(1), &store.open().unwrap()).build().unwrap()).await;
+    reaches_store(&strict("api", Quota::per_day(1), &store.open().unwrap()).build().unwrap()).await;
 }

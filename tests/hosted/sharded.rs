@@ -100,7 +100,7 @@ async fn a_resp2_proxy_to_one_server_still_shares_calls() {
     let proxy = Twemproxy::start(&servers, "").await;
     counts_exactly(&proxy.url()).await;
     let limiter = strict("api", Quota::per_day(1), &store(&proxy.url())).build().unwrap();
-    reaches_redis(&limiter).await;
+    reaches_store(&limiter).await;
     let before = servers[0].calls("evalsha");
     join_all((0..100).map(async |key| limiter.check(key).await.unwrap())).await;
     assert_eq!(servers[0].calls("evalsha") - before, 1);
@@ -138,13 +138,13 @@ async fn a_server_that_restarts_empty_behind_a_proxy_is_noticed_by_every_node() 
         [(); 2].map(|()| strict("api", Quota::per_day(9), &store(&proxy.url())).build().unwrap());
     let clients = ["ann", "bob"];
     for (node, client) in nodes.iter().zip(clients) {
-        reaches_redis(node).await;
+        reaches_store(node).await;
         assert_eq!(admitted(node, client, 4).await, 4);
     }
     servers[0].restart();
     // The second node meets neither an error nor a missing script.
     for (node, client) in nodes.iter().zip(clients) {
-        reaches_redis(node).await;
+        reaches_store(node).await;
         assert_eq!(admitted(node, client, 9).await, 5);
     }
     eventually("both logs", async || logs.count("has lost") == 2).await;
@@ -157,7 +157,7 @@ async fn hidden_servers_get_back_what_any_of_them_has_lost() {
         let proxy = Twemproxy::start(&servers, HASH_TAG).await;
         let node = || strict("api", Quota::per_month(9), &store(&proxy.url())).build().unwrap();
         let (limiter, clients) = (node(), || (0..32).map(|n| format!("client {n}")));
-        reaches_redis(&limiter).await;
+        reaches_store(&limiter).await;
         for client in clients() {
             assert_eq!(admitted(&limiter, &client, 4).await, 4);
         }

@@ -194,6 +194,6 @@ async fn renewed_certificates_are_fetched_for_the_next_connection() {
     // Any change of a TLS setting makes Redis read its files again.
     server.redis.run::<()>(&["CONFIG", "SET", "tls-session-caching", "no"]);
     assert_eq!(server.redis.run::<u32>(&["CLIENT", "KILL", "TYPE", "normal"]), 1);
-    reaches_redis(&limiter).await;
+    reaches_store(&limiter).await;
     assert_eq!(admitted(&limiter, "ann", 2).await, 1);
 }

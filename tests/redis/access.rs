@@ -193,7 +193,7 @@ async fn a_wrong_login_is_logged_once_and_works_when_fixed() {
         logs.text()
     );
     redis.run::<()>(&["ACL", "SETUSER", "ann", ">hunter2@/"]);
-    reaches_redis(&limiter).await;
+    reaches_store(&limiter).await;
     assert_eq!((logs.count("Redis is back"), logs.count("hunter2")), (1, 0), "{}", logs.text());
 }
 
@@ -228,7 +228,7 @@ async fn a_missing_right_is_logged_once_and_costs_few_connections() {
         let limiter = limiter(&store(&with_login(&proxy.url(), "quota:password")));
         // A connection's first call is an EVAL.
         if right == "evalsha" {
-            reaches_redis(&limiter).await;
+            reaches_store(&limiter).await;
         }
         let start = std::time::Instant::now();
         for _ in 0..200 {
@@ -244,7 +244,7 @@ async fn a_missing_right_is_logged_once_and_costs_few_connections() {
         let connections = proxy.connections() as u128;
         assert!(connections <= 3 + start.elapsed().as_millis() / 250, "{right}: {connections}");
         redis.run::<()>(&["ACL", "SETUSER", "quota", &format!("+{right}")]);
-        reaches_redis(&limiter).await;
+        reaches_store(&limiter).await;
         assert_eq!(logs.count("Redis is back"), 1, "{}", logs.text());
     }
 }

@@ -23,7 +23,7 @@ async fn calls(rig: &Rig, work: impl Future) -> u64 {
 async fn checks_that_arrive_together_share_calls() {
     let rig = Rig::new();
     let node = rig.node(Algorithm::TokenBucket, Quota::per_minute(5));
-    reaches_redis(&node).await;
+    reaches_store(&node).await;
     let checks = join_all((0..1_000).map(async |key| node.check(key).await.unwrap()));
     let calls = calls(&rig, checks).await;
     // A batch is bounded too.
@@ -36,7 +36,7 @@ async fn checks_on_one_key_merge_and_each_gets_its_own_answer() {
     let rig = Rig::new();
     for algorithm in AT_ONCE {
         let node = rig.node(algorithm, Quota::per_minute(20));
-        reaches_redis(&node).await;
+        reaches_store(&node).await;
         let checks = async {
             let answers = join_all((0..25).map(|_| node.check("ann"))).await;
             let left: Vec<_> = answers.iter().flatten().map(|permit| permit.remaining()).collect();
@@ -73,7 +73,7 @@ async fn three_rules_take_one_round_trip_and_a_refusal_costs_nothing() {
         .build()
         .unwrap();
     // Until the store has met its server, it does not know that one call may hold all three keys.
-    reaches_redis(&layer.handle().limiter("second").unwrap()).await;
+    reaches_store(&layer.handle().limiter("second").unwrap()).await;
     let five = async { assert_eq!(passes(&layer, CLIENT, 5).await, 4) };
     assert_eq!(calls(&rig, five).await, 5);
     assert_eq!(layer.handle().limiter("all").unwrap().peek(Key::GLOBAL).await.remaining(), 96);

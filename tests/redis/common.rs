@@ -2,23 +2,15 @@
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use tower_quota::{
-    Algorithm, Key, Limiter, LimiterBuilder, ManualClock, OnStoreError, Quota, Reason, RedisStore,
+    Algorithm, Limiter, LimiterBuilder, ManualClock, OnStoreError, Quota, RedisStore,
     RedisStoreBuilder,
 };
 
-use crate::support::{eventually, redis::Redis};
+pub use crate::support::limiter::*;
+use crate::support::redis::Redis;
 
 pub const SECOND: Duration = Duration::from_secs(1);
-
-/// The algorithms that admit a whole limit at once; a leaky bucket spaces it out.
-pub const AT_ONCE: [Algorithm; 4] = [
-    Algorithm::TokenBucket,
-    Algorithm::FixedWindow,
-    Algorithm::SlidingWindow,
-    Algorithm::SlidingLog,
-];
 
 /// A deadline that a loaded machine does not miss.
 pub fn patient(url: &str) -> RedisStoreBuilder {
@@ -57,22 +49,6 @@ impl Rig {
     pub fn node(&self, algorithm: Algorithm, quota: Quota) -> Limiter {
         self.builder(algorithm, quota).build().unwrap()
     }
-}
-
-/// Why `key` is refused, if it is.
-pub async fn reason(limiter: &Limiter, key: impl Into<Key>) -> Option<Reason> {
-    limiter.check(key).await.err().map(|refusal| refusal.reason())
-}
-
-/// How many of `count` checks that start together pass.
-pub async fn admitted(limiter: &Limiter, key: &str, count: usize) -> usize {
-    let reasons = join_all((0..count).map(|_| reason(limiter, key))).await;
-    reasons.iter().filter(|reason| reason.is_none()).count()
-}
-
-/// Waits until Redis decides for a [`strict`] limiter. It charges nothing.
-pub async fn reaches_redis(limiter: &Limiter) {
-    eventually("Redis to decide", async || limiter.check_n("probe", 0).await.is_ok()).await;
 }
 
 /// The names of the keys that hold counts, in order.

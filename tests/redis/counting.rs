@@ -12,7 +12,7 @@ use crate::{
     common::*,
     support::{
         eventually,
-        http::{CLIENT, header, passes, request, send, status},
+        http::{CLIENT, passes},
         redis::Redis,
     },
 };
@@ -43,7 +43,7 @@ async fn the_leaky_queues_of_several_nodes_empty_at_one_even_rate() {
             eventually("one more to pass", async || passed.load(SeqCst) == turn).await;
             // Each node has read all its answers once it has had a later one.
             for _ in 0..2 {
-                join_all(nodes.iter().map(reaches_redis)).await;
+                join_all(nodes.iter().map(reaches_store)).await;
             }
             assert_eq!(passed.load(SeqCst), turn);
             rig.clock.advance(SECOND);
@@ -125,20 +125,6 @@ async fn a_node_whose_clock_is_off_admits_no_more() {
 }
 
 #[tokio::test]
-async fn time_that_steps_back_neither_refuses_nor_refills() {
-    let rig = Rig::new();
-    for algorithm in AT_ONCE {
-        let node = || rig.node(algorithm, Quota::per_minute(10));
-        assert_eq!(admitted(&node(), "ann", 6).await, 6);
-        rig.clock.set(rig.clock.now() - 3_600 * SECOND);
-        assert_eq!(admitted(&node(), "ann", 10).await, 4, "{algorithm:?}");
-        // The client does not wait for the clock to catch up.
-        rig.clock.advance(180 * SECOND);
-        assert_eq!(admitted(&node(), "ann", 20).await, 10, "{algorithm:?}");
-    }
-}
-
-#[tokio::test]
 async fn a_refused_cost_leaves_room_for_a_smaller_one() {
     let rig = Rig::new();
     for algorithm in AT_ONCE {
@@ -188,32 +174,16 @@ async fn a_waiter_passes_when_its_turn_comes() {
         let wait = one.wait_for("ann", 1, SECOND).await.unwrap_err().retry_after().unwrap();
         let waiter: Limiter = other.clone();
         let waiter = tokio::spawn(async move { waiter.wait("ann").await });
-        reaches_redis(&other).await;
-        reaches_redis(&other).await;
+        reaches_store(&other).await;
+        reaches_store(&other).await;
         rig.clock.advance(wait - SECOND);
-        reaches_redis(&other).await;
+        reaches_store(&other).await;
         assert!(!waiter.is_finished(), "{algorithm:?}");
         rig.clock.advance(SECOND);
         eventually("the turn", async || waiter.is_finished()).await;
         _ = waiter.await.unwrap().unwrap();
         assert!(one.wait_for("ann", 1, SECOND).await.is_err(), "{algorithm:?}");
     }
-}
-
-#[tokio::test]
-async fn the_layer_charges_costs_and_refunds_in_redis() {
-    let rig = Rig::new();
-    let rule = Rule::new("login", Quota::per_minute(6)).cost(2).count([401]);
-    let builder = RateLimitLayer::builder().rule(rule).clock(rig.clock.clone());
-    let layer = builder.store(rig.store()).build().unwrap();
-    for _ in 0..10 {
-        assert_eq!(status(&layer, "/").await, 200);
-    }
-    for _ in 0..3 {
-        assert_eq!(status(&layer, "/?status=401").await, 401);
-    }
-    let refusal = send(&layer, request(CLIENT, "/")).await;
-    assert_eq!((refusal.status().as_u16(), header(&refusal, "retry-after")), (429, Some("20")));
 }
 
 #[tokio::test]

@@ -87,7 +87,7 @@ async fn a_charge_whose_reply_is_lost_is_made_once() {
     let redis = Redis::start();
     let proxy = Proxy::to(redis.port);
     let limiter = limiter(&proxy.url(), 20 * SECOND);
-    reaches_redis(&limiter).await;
+    reaches_store(&limiter).await;
     proxy.lose_replies(1);
     assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
     assert_eq!(limiter.check("ann").await.unwrap().remaining(), 8);
@@ -124,7 +124,7 @@ async fn a_handshake_may_take_longer_than_the_deadline() {
     let limiter = limiter(&format!("{}/1", proxy.url()), SECOND / 5);
     assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
     proxy.set_latency(Duration::ZERO);
-    reaches_redis(&limiter).await;
+    reaches_store(&limiter).await;
     assert_eq!(limiter.peek("ann").await.remaining(), 10, "a call that was given up was sent");
 }
 
@@ -133,7 +133,7 @@ async fn a_server_that_comes_and_goes_does_not_fill_the_log() {
     let (redis, logs) = (Redis::start(), Logs::capture());
     let limiter = limiter(&redis.url(), 20 * SECOND);
     for _ in 0..8 {
-        reaches_redis(&limiter).await;
+        reaches_store(&limiter).await;
         redis.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
         assert_eq!(reason(&limiter, "ann").await, Some(Reason::StoreUnavailable));
         redis.run::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
@@ -146,7 +146,7 @@ async fn a_lone_call_on_an_open_connection_has_the_deadline_each_time() {
     let (redis, logs) = (Redis::start(), Logs::capture());
     let limiter = limiter(&redis.url(), 2 * SECOND);
     for outage in 1..=2 {
-        reaches_redis(&limiter).await;
+        reaches_store(&limiter).await;
         redis.process.freeze();
         time::pause();
         let start = Instant::now();
@@ -163,7 +163,7 @@ async fn a_lone_call_on_an_open_connection_has_the_deadline_each_time() {
 async fn a_lone_caller_that_stops_polling_holds_up_nobody_and_pays_nothing_if_it_leaves() {
     let redis = Redis::start();
     let limiter = limiter(&redis.url(), 20 * SECOND);
-    reaches_redis(&limiter).await;
+    reaches_store(&limiter).await;
     let mut stalled = Box::pin(limiter.check("ann"));
     assert!(futures_util::poll!(&mut stalled).is_pending());
     assert_eq!(admitted(&limiter, "bob", 25).await, 10);

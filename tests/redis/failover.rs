@@ -51,7 +51,7 @@ async fn sentinel_failover_when_the_primary_and_a_sentinel_die() {
     group.primary.process.kill();
     load.is_denied().await;
     load.finish(&[&group.replica]).await;
-    reaches_redis(&limiter).await;
+    reaches_store(&limiter).await;
     assert_eq!(admitted(&limiter, "ann", 10).await, 2);
     assert!(logs.count("back on another server") >= 2, "{}", logs.text());
 }

@@ -22,7 +22,7 @@ fn limiter(url: &str) -> Limiter {
 async fn fleet(url: &str, cost: u64) -> [Limiter; 3] {
     let nodes = [(); 3].map(|()| limiter(url));
     for node in &nodes {
-        reaches_redis(node).await;
+        reaches_store(node).await;
         _ = node.check_n("ann", cost).await.unwrap();
     }
     nodes
@@ -31,11 +31,11 @@ async fn fleet(url: &str, cost: u64) -> [Limiter; 3] {
 /// What a new node finds that `key` has used, once `nodes` have flushed.
 async fn stored(url: &str, nodes: &[Limiter], key: &str) -> u64 {
     for node in nodes {
-        reaches_redis(node).await;
+        reaches_store(node).await;
         eventually("a flush", async || node.flush().await.is_ok()).await;
     }
     let newcomer = limiter(url);
-    reaches_redis(&newcomer).await;
+    reaches_store(&newcomer).await;
     1_000 - newcomer.try_peek(key).await.unwrap().remaining()
 }
 
@@ -55,13 +55,13 @@ async fn interruptions_that_keep_the_data_are_no_loss() {
     let node = limiter(&proxy.url());
     _ = node.check("ann").await.unwrap();
     redis.run::<()>(&["SCRIPT", "FLUSH"]);
-    reaches_redis(&node).await;
+    reaches_store(&node).await;
     proxy.cut();
     eventually("the outage", async || logs.count("lost Redis") == 1).await;
     redis.run::<()>(&["SAVE"]);
     redis.restart();
     proxy.resume();
-    reaches_redis(&node).await;
+    reaches_store(&node).await;
     assert_eq!((node.check("ann").await.unwrap().remaining(), logs.count(LOST)), (998, 0));
 }
 
@@ -115,7 +115,7 @@ async fn an_old_snapshot_grants_nothing_again() {
     redis.run::<()>(&["SAVE"]);
     _ = nodes[2].check_n("ann", 901).await.unwrap();
     redis.restart();
-    reaches_redis(&nodes[2]).await;
+    reaches_store(&nodes[2]).await;
     assert_eq!(reason(&nodes[2], "ann").await, Some(Reason::Exhausted));
     assert_eq!(stored(&redis.url(), &nodes, "ann").await, 1_000);
 }
@@ -128,10 +128,10 @@ async fn eviction_forgives_nothing_and_doubles_nothing() {
         _ = nodes[0].check("ann").await.unwrap();
         redis.evict_down_to(1, policy);
         assert!(keys(&redis).is_empty());
-        reaches_redis(&nodes[1]).await;
+        reaches_store(&nodes[1]).await;
         _ = nodes[1].check_n("bob", 5).await.unwrap();
 
-        reaches_redis(&nodes[0]).await;
+        reaches_store(&nodes[0]).await;
         assert_eq!(reason(&nodes[0], "ann").await, Some(Reason::Exhausted), "{policy}");
         redis.run::<()>(&["CLIENT", "KILL", "TYPE", "normal"]);
         assert_eq!(stored(&redis.url(), &nodes, "ann").await, 1_000, "{policy}");
@@ -144,7 +144,7 @@ async fn eviction_forgives_nothing_and_doubles_nothing() {
 async fn two_empty_restarts_in_a_row_lose_nothing() {
     let mut redis = Redis::start();
     let node = [limiter(&redis.url())];
-    reaches_redis(&node[0]).await;
+    reaches_store(&node[0]).await;
     for keys in (0..20_000).collect::<Vec<_>>().chunks(500) {
         assert!(
             join_all(keys.iter().map(|&key| node[0].check_n(key, 7)))
@@ -189,7 +189,7 @@ async fn a_block_outlasts_a_freeze_and_a_kill() {
     let mut redis = Redis::start();
     let quick = patient(&redis.url()).deadline(SECOND / 2).open().unwrap();
     let node = [strict("api", Quota::per_month(1_000), &quick).build().unwrap()];
-    reaches_redis(&node[0]).await;
+    reaches_store(&node[0]).await;
     _ = node[0].check("ann").await.unwrap();
     redis.run::<()>(&["SAVE"]);
     redis.process.freeze();

@@ -18,7 +18,7 @@ use crate::{
 async fn the_breaker_shows_in_a_recorder_that_has_never_seen_it() {
     let mut redis = Redis::start();
     let limiter = strict("api", Quota::per_day(9), &store(&redis.url())).build().unwrap();
-    reaches_redis(&limiter).await;
+    reaches_store(&limiter).await;
     let (port, logs) = (redis.port, Logs::capture());
     // A recorder that has dropped an idle series knows as little of it as a new one. No request prompts the store.
     let shows = async |value| {

@@ -164,12 +164,12 @@ async fn a_full_redis_gets_the_policy_until_it_has_room() {
     let (rig, logs) = (Rig::new(), Logs::capture());
     for algorithm in AT_ONCE {
         let node = rig.node(algorithm, Quota::per_day(10));
-        reaches_redis(&node).await;
+        reaches_store(&node).await;
         rig.redis.run::<()>(&["CONFIG", "SET", "maxmemory", "1"]);
         let key = &format!("{algorithm:?}");
         assert_eq!(reason(&node, key).await, Some(Reason::StoreUnavailable));
         rig.redis.run::<()>(&["CONFIG", "SET", "maxmemory", "0"]);
-        reaches_redis(&node).await;
+        reaches_store(&node).await;
         assert_eq!(admitted(&node, key, 20).await, 10);
     }
     assert_eq!((logs.count("maxmemory"), logs.count("Redis is back")), (4, 4), "{}", logs.text());

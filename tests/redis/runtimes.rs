@@ -46,13 +46,13 @@ fn a_store_leaves_a_runtime_that_nobody_drives() {
     let (redis, first, second) = (Redis::start(), runtime(), runtime());
     let store = RedisStore::builder(redis.url()).deadline(SECOND).open().unwrap();
     let limiter = strict("api", Quota::per_day(10), &store).build().unwrap();
-    first.block_on(reaches_redis(&limiter));
+    first.block_on(reaches_store(&limiter));
     // A request that is begun on the one and awaited on the other still has its deadline.
     let layer = RateLimitLayer::keyed(limiter.clone(), |_: &()| "bob");
     let mut service = layer.layer(service_fn(async |()| Ok::<_, ()>(())));
     let begun = first.block_on(async { Some(service.call(())) }).unwrap();
     assert!(second.block_on(begun).is_err());
-    second.block_on(reaches_redis(&limiter));
+    second.block_on(reaches_store(&limiter));
     drop(first);
     assert_eq!(second.block_on(admitted(&limiter, "ann", 20)), 10);
 }

@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 pub mod http;
+pub mod limiter;
 pub mod logs;
 pub mod postgres;
 pub mod process;

@@ -1,6 +1,6 @@
 //! One store of each kind, which a test can stop, freeze and restart.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use sqlx::{Connection, SqliteConnection};
 use tempfile::TempDir;
@@ -62,8 +62,7 @@ pub enum Kind {
 
 enum Server {
     Memory(MemoryStore),
-    /// The path is where it saves its data when it is stopped.
-    Redis(Redis, PathBuf),
+    Redis(Redis),
     Sqlite(TempDir, watch::Sender<Gate>),
     Postgres(Postgres),
 }
@@ -80,11 +79,7 @@ impl Rig {
         let clock = ManualClock::new();
         let server = match kind {
             Kind::Memory => Server::Memory(MemoryStore::with_clock(clock.clone())),
-            Kind::Redis => {
-                let redis = Redis::start();
-                let (_, folder): (String, String) = redis.run(&["CONFIG", "GET", "dir"]);
-                Server::Redis(redis, PathBuf::from(folder).join("dump.rdb"))
-            }
+            Kind::Redis => Server::Redis(Redis::start()),
             Kind::Sqlite => Server::Sqlite(TempDir::new().unwrap(), watch::Sender::new(Gate::Open)),
             Kind::Postgres => Server::Postgres(Postgres::start()),
         };
@@ -129,7 +124,7 @@ impl Rig {
     pub fn url(&self) -> String {
         match &self.server {
             Server::Memory(_) => panic!("a MemoryStore has no URL"),
-            Server::Redis(redis, _) => redis.url(),
+            Server::Redis(redis) => redis.url(),
             Server::Sqlite(folder, _) => format!("sqlite:{}/quota.db", folder.path().display()),
             Server::Postgres(postgres) => postgres.url(),
         }
@@ -147,7 +142,7 @@ impl Rig {
     pub fn freeze(&self) {
         match &self.server {
             Server::Memory(_) => panic!("a MemoryStore cannot be frozen"),
-            Server::Redis(redis, _) => redis.process.freeze(),
+            Server::Redis(redis) => redis.process.freeze(),
             Server::Sqlite(_, gate) => _ = gate.send_replace(Gate::Frozen),
             Server::Postgres(postgres) => postgres.freeze(),
         }
@@ -156,7 +151,7 @@ impl Rig {
     pub fn thaw(&self) {
         match &self.server {
             Server::Memory(_) => {}
-            Server::Redis(redis, _) => redis.process.thaw(),
+            Server::Redis(redis) => redis.process.thaw(),
             Server::Sqlite(_, gate) => _ = gate.send_replace(Gate::Open),
             Server::Postgres(postgres) => postgres.thaw(),
         }
@@ -166,7 +161,7 @@ impl Rig {
     pub fn stop(&mut self) {
         match &mut self.server {
             Server::Memory(_) => panic!("a MemoryStore cannot be stopped"),
-            Server::Redis(redis, _) => {
+            Server::Redis(redis) => {
                 if redis.process.0.try_wait().unwrap().is_none() {
                     redis.process.thaw();
                     _ = redis.try_run::<()>(&["SHUTDOWN", "SAVE"]);
@@ -182,7 +177,7 @@ impl Rig {
     pub fn restart(&mut self) {
         self.stop();
         match &mut self.server {
-            Server::Redis(redis, _) => {
+            Server::Redis(redis) => {
                 redis.restart();
                 while redis.try_run::<()>(&["PING"]).is_err() {}
             }
@@ -197,7 +192,7 @@ impl Rig {
         let url = self.url();
         match &mut self.server {
             Server::Postgres(postgres) => return postgres.restart_empty(),
-            Server::Redis(_, dump) => _ = std::fs::remove_file(dump),
+            Server::Redis(redis) => _ = std::fs::remove_file(redis.dump_file()),
             _ => _ = sqlite(&url, "DELETE FROM tower_quota"),
         }
         self.restart();
