@@ -85,6 +85,19 @@ async fn under_load_a_freeze_a_kill_and_a_restart_lose_no_charge() {
 }
 
 #[tokio::test]
+async fn nodes_that_start_together_all_accept_the_table_that_one_of_them_makes() {
+    let server = Postgres::start();
+    for _ in 0..60 {
+        let nodes = [(); 8].map(|()| PostgresBackend::open(server.url()).unwrap());
+        let keys = ["ann".to_owned()];
+        for read in join_all(nodes.iter().map(|node| node.read(&keys))).await {
+            assert_eq!(read.unwrap().found, [None]);
+        }
+        server.run("DROP TABLE tower_quota");
+    }
+}
+
+#[tokio::test]
 async fn a_restart_between_two_requests_fails_neither() {
     let mut server = Postgres::start();
     let limiter = hundred(store(&server.url()));

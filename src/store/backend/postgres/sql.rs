@@ -62,6 +62,9 @@ fn key_array(keys: &[String]) -> impl Display {
 }
 
 /// One row: whether the table exists, its comment, whether it has our columns, and whether the function exists.
+///
+/// `to_regclass` also finds a table that another node has made since the query began, and whose comment and columns
+/// the query cannot see. So the table counts only if the query sees it in `pg_class`.
 pub(super) fn find_schema() -> String {
     format!(
         "{SETTINGS}
@@ -71,7 +74,7 @@ pub(super) fn find_schema() -> String {
                  WHERE attrelid = found AND attnum > 0 AND NOT attisdropped ORDER BY attnum
              ) = ARRAY['key text', 'version int8', 'expires timestamptz', 'value bytea'],
              to_regprocedure('tower_quota_write(text[], bigint[], text[], bigint[], bigint)') IS NOT NULL
-         FROM to_regclass('tower_quota') AS found"
+         FROM (SELECT (SELECT oid FROM pg_class WHERE oid = to_regclass('tower_quota')) AS found) AS our_table"
     )
 }
 
