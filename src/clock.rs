@@ -33,7 +33,8 @@ pub(crate) fn from_micros(micros: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_micros(micros)
 }
 
-fn since_epoch(time: SystemTime) -> u64 {
+/// In nanoseconds, and 0 for an earlier time.
+pub(crate) fn since_epoch(time: SystemTime) -> u64 {
     nanos(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
 }
 
@@ -41,6 +42,21 @@ fn since_epoch(time: SystemTime) -> u64 {
 /// that different nodes cause, such as a reset and a later grant, and names a ledger's lineages.
 pub(crate) fn serial() -> u64 {
     since_epoch(SystemTime::now()) / 1_000
+}
+
+/// The output of `future`, or `None` if it takes longer than `limit` on Tokio's clock. A pause of this process uses up
+/// at most a quarter of the limit, since the server that is waited for is not to blame for it.
+pub(crate) async fn timeout_unless_paused<F: Future>(
+    limit: Duration,
+    future: F,
+) -> Option<F::Output> {
+    let mut future = pin!(future);
+    for _ in 0..4 {
+        if let Ok(output) = tokio::time::timeout(limit / 4, &mut future).await {
+            return Some(output);
+        }
+    }
+    None
 }
 
 /// A clock that moves only when told to, for testing limits without sleeping. It also drives waits.
@@ -207,12 +223,6 @@ impl Clock {
     #[inline]
     pub(crate) fn now(&self) -> u64 {
         self.read().monotonic
-    }
-
-    /// The [wall](Now::wall) time.
-    #[cfg(feature = "redis")]
-    pub(crate) fn wall(&self) -> u64 {
-        self.read().wall
     }
 
     /// Whether `event` comes no later than the monotonic `time`.

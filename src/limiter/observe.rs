@@ -2,10 +2,7 @@
 
 use std::{
     fmt,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock},
 };
 
 use arc_swap::ArcSwapOption;
@@ -19,12 +16,14 @@ use crate::{
     quota::Quota,
     store::StoreError,
     table::Id,
-    telemetry::{self, BusyCounter, BusyGauge, BusyHistogram, Counter, Gauge, Histogram, Ratio},
+    telemetry::{
+        self, Counter, CounterHandle, Gauge, GaugeHandle, Histogram, HistogramHandle, Ratio,
+        Throttle, WARN_EVERY,
+    },
 };
 
 /// How long a rule keeps its handles to the recorder's series.
 const HANDLES_LAST: u64 = SECOND;
-const WARN_EVERY: u64 = 30 * SECOND;
 
 #[derive(Clone)]
 pub(crate) struct Hook(pub Arc<dyn Fn(&Event<'_>) + Send + Sync>);
@@ -32,16 +31,6 @@ pub(crate) struct Hook(pub Arc<dyn Fn(&Event<'_>) + Send + Sync>);
 impl fmt::Debug for Hook {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Hook")
-    }
-}
-
-/// Lets one kind of log line through at most once in an interval.
-#[derive(Debug, Default)]
-struct Throttle(AtomicU64);
-
-impl Throttle {
-    fn allows(&self, now: u64, interval: u64) -> bool {
-        self.0.fetch_update(Relaxed, Relaxed, |due| (now >= due).then_some(now + interval)).is_ok()
     }
 }
 
@@ -75,9 +64,9 @@ impl Observer {
 #[derive(Debug)]
 struct Handles {
     made_at: u64,
-    decisions: [BusyCounter; Outcome::LABELS.len()],
-    near_limit: BusyCounter,
-    slots: Option<(BusyGauge, BusyHistogram)>,
+    decisions: [CounterHandle; Outcome::LABELS.len()],
+    near_limit: CounterHandle,
+    slots: Option<(GaugeHandle, HistogramHandle)>,
 }
 
 /// One rule's way to the observer and to its metrics.
@@ -122,18 +111,19 @@ impl Reporter {
     fn register(&self, now: u64) -> Arc<Handles> {
         let rule = &self.rule;
         let outcome = |label: &str| {
-            Counter::new(telemetry::DECISIONS, &[("rule", rule), ("outcome", &label.into())]).busy()
+            Counter::new(telemetry::DECISIONS, &[("rule", rule), ("outcome", &label.into())])
+                .handle()
         };
         let slots = || {
             let in_flight =
                 self.in_flight.get_or_init(|| Gauge::of_rule(telemetry::IN_FLIGHT, rule).into());
-            (in_flight.busy(), Histogram::of_rule(telemetry::SLOT_HELD, rule).busy())
+            (in_flight.handle(), Histogram::of_rule(telemetry::SLOT_HELD, rule).handle())
         };
         // Registering starts each series at zero, which lets an alert see its first rise.
         let handles = Arc::new(Handles {
             made_at: now,
             decisions: Outcome::LABELS.map(outcome),
-            near_limit: Counter::of_rule(telemetry::NEAR_LIMIT, rule).busy(),
+            near_limit: Counter::of_rule(telemetry::NEAR_LIMIT, rule).handle(),
             slots: (self.kind == Kind::Slots).then(slots),
         });
         self.handles.store(Some(handles.clone()));

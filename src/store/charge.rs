@@ -18,10 +18,10 @@ use parking_lot::Mutex;
 
 use super::{
     answer::{Answer, Answers, Replies, Reply, StoreError},
-    namespace::Namespace,
+    namespace::{COUNTING, Namespace},
 };
 use crate::{
-    algorithm::{Action, Known, Operation, Ticket, name_of},
+    algorithm::{Action, Kind, Known, Operation, Ticket, name_of},
     key::Key,
     table::Id,
 };
@@ -45,6 +45,20 @@ pub(crate) trait Sender: Send + Sync {
     fn hear(&self, progress: &Progress, outcome: Outcome, reply: Option<Reply>);
 }
 
+/// A sender that ignores how its charges end.
+#[cfg(test)]
+impl Sender for Namespace {
+    fn namespace(&self) -> &Namespace {
+        self
+    }
+
+    fn reveals_key(&self) -> bool {
+        false
+    }
+
+    fn hear(&self, _: &Progress, _: Outcome, _: Option<Reply>) {}
+}
+
 /// A key, or one shard of it.
 #[derive(Debug, Clone)]
 pub(crate) struct Target {
@@ -66,17 +80,18 @@ pub(crate) struct Receipt {
     pub keep_for: u64,
 }
 
-/// What only a settlement has.
+/// The fields that a settlement has and a request's charge lacks.
 #[derive(Debug, Default)]
 pub(crate) struct Settling {
     /// Its sender's number for it.
     pub number: u64,
     /// `None` if running it twice does no harm.
     pub receipt: Option<Receipt>,
+    /// In a merge, the node's copy of the key's state.
     pub known: Option<Known>,
 }
 
-/// A charge without its sender, which can therefore keep it.
+/// A charge and how far it has got. It does not point to its sender, so the sender can keep it without a cycle.
 pub(crate) struct Progress {
     pub target: Target,
     pub operation: Operation,
@@ -241,6 +256,11 @@ impl Charge {
         self.progress.looks_back.load(Relaxed)
     }
 
+    /// The other algorithms under which the store is to look for the key's usage.
+    pub(super) fn other_kinds(&self) -> impl Iterator<Item = Kind> {
+        COUNTING.into_iter().filter(|&kind| self.looks_back() && kind != self.namespace().kind)
+    }
+
     /// The key's name for its ledger. It is empty unless the rule has `history`, and the ledger may lack it.
     pub(super) fn name(&self) -> Box<[u64]> {
         let may_lack_it = self.looks_back() || self.progress.settling.is_some();
@@ -251,7 +271,7 @@ impl Charge {
         }
     }
 
-    /// Leaves that to the key's next charge.
+    /// Leaves the search under other algorithms to the key's next charge.
     #[cfg(feature = "redis-cluster")]
     pub(super) fn stop_looking_back(&self) {
         self.progress.looks_back.store(false, Relaxed);

@@ -9,6 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -32,11 +33,13 @@ use crate::store::{
 /// The most jobs that are set aside. Any more fail.
 const MAX_ASIDE: usize = 1_000;
 
-pub(super) struct Driver<B> {
+pub(super) struct BackendTransport<B> {
     pub backend: Arc<B>,
     pub layout: Layout,
     pub purger: Arc<Purger>,
     pub status: StoreStatus,
+    /// The longest wait before a batch that met a conflict is tried again.
+    pub max_backoff: Duration,
     /// The back end's count of reconnections, as the status has been told of it.
     pub reconnections: AtomicU64,
 }
@@ -48,7 +51,7 @@ pub(super) struct Aside {
     more: Notify,
 }
 
-impl<B: Backend> Driver<B> {
+impl<B: Backend> BackendTransport<B> {
     /// Tells the purger how a call ended, and puts its error in the queue's terms.
     fn outcome<T>(&self, result: Result<T, BackendError>) -> Result<T, Fault> {
         self.purger.set_healthy(result.is_ok());
@@ -131,7 +134,7 @@ fn unless_locked(error: BackendError) -> Result<bool, BackendError> {
     if let BackendError::Locked(..) = error { Ok(false) } else { Err(error) }
 }
 
-impl<B: Backend> Transport for Driver<B> {
+impl<B: Backend> Transport for BackendTransport<B> {
     type Connection = Aside;
 
     async fn connect(&self) -> Result<Aside, Fault> {
@@ -162,7 +165,8 @@ impl<B: Backend> Transport for Driver<B> {
                 break;
             }
             // Only a back end without locks gets here often. Nodes that retry in step would collide again.
-            sleep(start.elapsed().mul_f64(fastrand::f64() / 2.0)).await;
+            // The try's time includes any pause of this process, which must not delay the next.
+            sleep((start.elapsed() / 2).min(self.max_backoff).mul_f64(fastrand::f64())).await;
             jobs.retain(|job| !job.is_abandoned());
         }
         Ok(())

@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use redis::{Cmd, Pipeline, Value};
-use tokio::time;
 
 use super::{connection::Connection, errors, settings::Settings, url::Endpoint};
-use crate::store::queue::Fault;
+use crate::{clock::timeout_unless_paused, store::queue::Fault};
 
 /// The least time allowed for an answer, connecting included.
-const PATIENCE: Duration = Duration::from_secs(3);
+const MIN_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct SideClient {
     pub endpoint: Endpoint,
@@ -52,7 +51,7 @@ impl SideClient {
             }
             Ok(replies)
         };
-        let (idle, patience) = (self.idle.lock().take(), settings.deadline.max(PATIENCE));
+        let (idle, patience) = (self.idle.lock().take(), settings.deadline.max(MIN_TIMEOUT));
         let replies = async {
             // The server may have closed the idle connection meanwhile.
             if let Some(connection) = idle
@@ -62,6 +61,6 @@ impl SideClient {
             }
             run(open.await?).await
         };
-        time::timeout(patience, replies).await.unwrap_or(Err(Fault::Timeout(patience)))
+        timeout_unless_paused(patience, replies).await.unwrap_or(Err(Fault::Timeout(patience)))
     }
 }

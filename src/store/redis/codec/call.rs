@@ -3,7 +3,7 @@
 //! `ARGV[1]` is where its runs start, a serial, the operations and params that they refer to, and then the runs. A run is
 //! jobs in a row that do the same to keys which lie evenly spaced in `KEYS`. `ARGV[2]` is a manual clock's time.
 
-use std::{ops::Range, time::SystemTime};
+use std::ops::Range;
 
 use bytes::BufMut;
 use hashbrown::HashTable;
@@ -14,7 +14,7 @@ use super::{
     layout,
     pack::{self, Rare},
     program::PROGRAM,
-    reply::{self, merges},
+    reply::{self, can_merge},
 };
 use crate::{
     algorithm::{Action, Operation, Params},
@@ -188,7 +188,7 @@ impl Call {
         if let Some(index) = *latest
             && let earlier = &mut self.entries[index]
             && (earlier.task, earlier.job_size, entry.job_size) == (entry.task, 1, 1)
-            && merges(&self.tasks[usize::from(entry.task)].operation)
+            && can_merge(&self.tasks[usize::from(entry.task)].operation)
         {
             earlier.times += 1;
             return Some(Place { entry: index, turn: u64::from(earlier.times) - 1 });
@@ -217,7 +217,6 @@ impl Call {
     }
 
     fn pack(&self, time: Option<u64>) -> Vec<u8> {
-        let own_time = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         // Lua counts positions from 1.
         let position = |batch: &Vec<u8>| batch.len() as u32 + 1;
         let mut batch = Vec::with_capacity(200 * self.tasks.len());
@@ -230,7 +229,7 @@ impl Call {
             let known = packed.iter().rev().take(RECENT).find(|(known, ..)| *known == params);
             let params_at = known.map(|&(_, at, _)| at).unwrap_or_else(|| {
                 let at = position(&batch);
-                pack::put_params(&mut batch, params, || time.unwrap_or_else(own_time));
+                pack::put_params(&mut batch, params, || time.unwrap_or_else(serial));
                 at
             });
             packed.push((params, params_at, position(&batch)));
