@@ -57,19 +57,7 @@ pub(crate) trait AlgorithmState: Default {
     fn uncharge(&mut self, _params: &Params, _charge: PastCharge, _now: u64) {}
 
     /// Adds up to `most` of `charges`, the newer first.
-    fn backdate_up_to(
-        &mut self,
-        params: &Params,
-        charges: [PastCharge; 2],
-        mut most: u64,
-        now: u64,
-    ) {
-        for charge in charges.into_iter().rev() {
-            let cost = charge.cost.min(most);
-            self.backdate(params, PastCharge { cost, ..charge }, now);
-            most -= cost;
-        }
-    }
+    fn backdate_up_to(&mut self, _: &Params, _charges: [PastCharge; 2], _most: u64, _now: u64) {}
 
     /// Raises the usage to what `charges` alone would leave, and returns whether it was lower.
     fn raise(&mut self, _params: &Params, _charges: [PastCharge; 2], _now: u64) -> bool {

@@ -155,6 +155,12 @@ impl AlgorithmState for Bucket {
         self.debt = self.debt.saturating_add(self.undrained(charge)).min(MAX_DEBT);
     }
 
+    /// A charge's age stands for what its whole debt has drained, so it is not taken off each part that a merge adds.
+    fn backdate_up_to(&mut self, _: &Params, [_, charge]: [PastCharge; 2], most: u64, _now: u64) {
+        let added = self.undrained(charge).min(self.interval.saturating_mul(most));
+        self.debt = self.debt.saturating_add(added).min(MAX_DEBT);
+    }
+
     fn uncharge(&mut self, params: &Params, PastCharge { cost, age }: PastCharge, _now: u64) {
         let lapses = params.interval.saturating_mul(cost.max(params.burst));
         if age.saturating_mul(TICKS_PER_NANO) < lapses {

@@ -184,6 +184,20 @@ impl AlgorithmState for Log {
         }
     }
 
+    fn backdate_up_to(
+        &mut self,
+        params: &Params,
+        charges: [PastCharge; 2],
+        mut most: u64,
+        now: u64,
+    ) {
+        for charge in charges.into_iter().rev() {
+            let cost = charge.cost.min(most);
+            self.backdate(params, PastCharge { cost, ..charge }, now);
+            most -= cost;
+        }
+    }
+
     /// The age is only about right, so this starts from the nearest entry on either side.
     fn uncharge(&mut self, _params: &Params, PastCharge { cost, age }: PastCharge, _now: u64) {
         if age < self.period {

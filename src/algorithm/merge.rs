@@ -69,6 +69,10 @@ impl<A: AlgorithmState> KeyState<A> {
                         given => Grant { given: given as u64, spent: spent as u64, from: 0, until },
                     };
                 }
+                if known.is_import {
+                    // Another algorithm has no debt of its own to bring, only a count and its age.
+                    charges[1].cost = counted.max(0) as u64;
+                }
                 self.algorithm.backdate_up_to(params, charges, counted.max(0) as u64, now);
                 let refunded = PastCharge { cost: (-counted).max(0) as u64, age: 0 };
                 self.algorithm.uncharge(params, refunded, now);

@@ -9,7 +9,7 @@ use super::{
     key_state::KeyState,
     ledger::Ledger,
     log::Log,
-    operation::{Action, OpResult, Operation, PastCharge},
+    operation::{Action, OpResult, Operation},
     params::{Kind, Params},
     slots::Slots,
     snapshot::{Known, Snapshot},
@@ -242,11 +242,7 @@ impl State {
             ledger: Some(Box::new(extras.ledger.clone().unwrap_or_else(own))),
             ..Snapshot::default()
         };
-        Known {
-            snapshot,
-            charges: [PastCharge::default(), PastCharge { cost: MAX_COUNT, age: 0 }],
-            is_import: true,
-        }
+        Known { snapshot, charges: Default::default(), is_import: true }
     }
 
     /// Fills in what is left of a state that is up to date.

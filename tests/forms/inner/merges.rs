@@ -156,3 +156,14 @@ fn any_number_of_losses_counts_nothing_twice() {
     }
     assert_eq!(pair.remaining(thousand), 690);
 }
+
+#[test]
+fn a_bucket_drains_once_however_many_merges_restore_it() {
+    // A token drains in 100 s.
+    let (mut pair, quota) = (Pair::new(), params(Kind::Token, "864/day"));
+    let answers = [10; 4].map(|cost| pair.doing(quota, Action::Take, cost));
+    pair.lose_data();
+    pair.now += 500 * SECOND;
+    answers.iter().for_each(|known| _ = pair.merged(quota, known));
+    assert_eq!(pair.remaining(quota), 864 - 40 + 5);
+}

@@ -103,6 +103,11 @@ local function add_amendments(Bucket)
     debt = min(debt + max(interval * cost - age * TICKS_PER_NANO, 0), MAX_DEBT)
   end
 
+  -- A charge's age stands for what its whole debt has drained, so it is not taken off each part that a merge adds.
+  function Bucket.backdate_up_to(_, _, _, cost, age, most)
+    debt = min(debt + min(max(interval * cost - age * TICKS_PER_NANO, 0), interval * most), MAX_DEBT)
+  end
+
   -- Less than half a token is rounding.
   function Bucket.raise(_, _, _, cost, age)
     local known = min(interval * cost - age * TICKS_PER_NANO, MAX_DEBT)

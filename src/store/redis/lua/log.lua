@@ -253,9 +253,13 @@ function Log.add_amendments()
   function Log.raise(params, older_cost, older_age, cost, age)
     older_cost, cost = older_age < params.period and older_cost or 0, age < params.period and cost or 0
     local missing = max(older_cost + cost - used, 0)
-    Log.backdate(params, min(cost, missing), age)
-    Log.backdate(params, min(older_cost, max(missing - cost, 0)), older_age)
+    Log.backdate_up_to(params, older_cost, older_age, cost, age, missing)
     return missing > 0
+  end
+
+  function Log.backdate_up_to(params, older_cost, older_age, cost, age, most)
+    Log.backdate(params, min(cost, most), age)
+    Log.backdate(params, min(older_cost, max(most - cost, 0)), older_age)
   end
 
   function Log.counted_after(elapsed)

@@ -86,7 +86,7 @@ local function export(algorithm, index, params)
     ledger = ledger or Merge.to_ledger(algorithm, params, stamp, require('extras').load(nil, trailer)),
     is_import = true, at = stamp, blocked_for = blocked, pending = 0, blocks = 0, lifted = 0, seen = 1,
     grant = MAX_COUNT, grant_for = (select(2, Ledger.window_at(params, now)) - stamp) * 1000,
-    older_cost = 0, older_age = 0, cost = MAX_COUNT, age = 0,
+    older_cost = 0, older_age = 0, cost = 0, age = 0,
   }
 end
 
@@ -250,8 +250,9 @@ local function merge_one(params, extras, ledger, blocked, known)
       extras.grant = spent + kept > 0 and
         { given = spent + kept, spent = spent, from = 0, ends = max(had.ends, grant_ends) } or nil
     end
-    algorithm.backdate(params, min(known.cost, max(counted, 0)), age)
-    algorithm.backdate(params, min(known.older_cost, max(counted - known.cost, 0)), older_age)
+    -- Another algorithm has no debt of its own to bring, only a count and its age.
+    local most = max(counted, 0)
+    algorithm.backdate_up_to(params, known.older_cost, older_age, known.is_import and most or known.cost, age, most)
     algorithm.uncharge(params, max(-counted, 0), 0)
   elseif known.seen > extras.order.reset then
     -- A grant that is there may have been spent since.
