@@ -141,7 +141,9 @@ impl AlgorithmState for Bucket {
         let capacity = self.capacity(params);
         // Once the bucket has moved to a slower quota, a charge that has drained is no part of its debt.
         let slowed = params.warm_up == 0 && self.interval > params.interval;
-        let lapsed = age >= if slowed { ticket.position } else { capacity.max(ticket.position) };
+        // A charge that a grant paid has no position, but stands in for one whose refund went to the grant.
+        let shortest = if slowed { params.interval.saturating_mul(cost) } else { capacity };
+        let lapsed = age >= shortest.max(ticket.position);
         // Those queued behind a waiter keep their turns, so its gap cannot be handed out again.
         let queued = params.kind == Kind::Leaky || ticket.position > capacity;
         let ahead_of_others =

@@ -167,3 +167,17 @@ fn a_bucket_drains_once_however_many_merges_restore_it() {
     answers.iter().for_each(|known| _ = pair.merged(quota, known));
     assert_eq!(pair.remaining(quota), 864 - 40 + 5);
 }
+
+#[test]
+fn refunds_in_any_order_give_back_a_grant_and_the_quota_beside_it() {
+    let mut pair = Pair::new();
+    let [slow, fast] = ["10/day", "20/day"]
+        .map(|quota| Params { several_periods: true, ..params(Kind::Token, quota) });
+    pair.doing(slow, Action::Grant, 3);
+    let from_grant = pair.doing(fast, Action::Take, 3);
+    let from_quota = pair.doing(slow, Action::Take, 3);
+    pair.now += SECOND;
+    pair.settled(Operation::new(slow, Action::Take, 3), Action::Refund, &from_quota);
+    pair.settled(Operation::new(fast, Action::Take, 3), Action::Refund, &from_grant);
+    assert_eq!(pair.remaining(slow), 13);
+}

@@ -92,7 +92,8 @@ local function add_amendments(Bucket)
     local ticks, capacity = age * TICKS_PER_NANO, interval * burst
     -- Once the bucket has moved to a slower quota, a charge that has drained is no part of its debt.
     local slowed = params.warm_up == 0 and interval > params.interval
-    local lapsed = ticks >= (slowed and position or max(capacity, position))
+    -- A charge that a grant paid has no position, but stands in for one whose refund went to the grant.
+    local lapsed = ticks >= max(slowed and params.interval * cost or capacity, position)
     -- Those queued behind a waiter keep their turns, so its gap cannot be handed out again.
     local queued = params.kind == 'leaky' or position > capacity
     local ahead_of_others = queued and debt > max(capacity, position - ticks)
