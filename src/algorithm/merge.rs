@@ -72,6 +72,10 @@ impl<A: AlgorithmState> KeyState<A> {
                 if known.is_import {
                     // Another algorithm has no debt of its own to bring, only a count and its age.
                     charges[1].cost = counted.max(0) as u64;
+                    // What only a longer period has gained is read from the ledger when that is next used.
+                    if raised && !(1..params.width()).contains(&ours.last_width) {
+                        ours.last_width = params.width();
+                    }
                 }
                 self.algorithm.backdate_up_to(params, charges, counted.max(0) as u64, now);
                 let refunded = PastCharge { cost: (-counted).max(0) as u64, age: 0 };

@@ -234,10 +234,18 @@ impl<A: AlgorithmState> KeyState<A> {
             };
             return false;
         }
+        // A log holds all of its period whatever the rule's other quotas, but a bucket may have drained since.
+        let may_have_forgotten = (params.several_periods || params.kind == Kind::Log)
+            && (1..params.width()).contains(&ledger.last_width);
+        if !may_have_forgotten {
+            return false;
+        }
+        // The ledger gives a refund from before a grant to the grant. The key has then paid from the grant what the
+        // ledger counts against the quota.
+        let from_grant = (extras.grant.spent.saturating_sub(standing.grant_spent))
+            .min(standing.grant_left.saturating_sub(extras.grant.left()));
+        let cost = standing.counted.saturating_sub(from_grant);
         let age = (now / 1_000).saturating_sub(period.charged_at).saturating_mul(1_000);
-        let charges = [PastCharge::default(), PastCharge { cost: standing.counted, age }];
-        params.several_periods
-            && (1..params.width()).contains(&ledger.last_width)
-            && self.algorithm.raise(params, charges, now)
+        self.algorithm.raise(params, [PastCharge::default(), PastCharge { cost, age }], now)
     }
 }

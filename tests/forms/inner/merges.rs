@@ -181,3 +181,27 @@ fn refunds_in_any_order_give_back_a_grant_and_the_quota_beside_it() {
     pair.settled(Operation::new(fast, Action::Take, 3), Action::Refund, &from_grant);
     assert_eq!(pair.remaining(slow), 13);
 }
+
+#[test]
+fn a_longer_period_does_not_count_again_what_a_grant_has_paid() {
+    let mut pair = Pair::new();
+    let [day, week] = ["10/day", "20/week"]
+        .map(|quota| Params { several_periods: true, ..params(Kind::Log, quota) });
+    let before_grant = pair.doing(day, Action::Take, 2);
+    pair.now += SECOND;
+    pair.doing(day, Action::Grant, 8);
+    pair.doing(day, Action::Take, 3);
+    pair.settled(Operation::new(day, Action::Take, 2), Action::Refund, &before_grant);
+    assert_eq!(pair.remaining(week), 20 + 8 - 3);
+}
+
+#[test]
+fn a_log_that_takes_over_under_a_day_keeps_what_the_week_has_used() {
+    let mut pair = Pair::new();
+    for action in [Action::Take, Action::Backdate(Past::default())] {
+        pair.clear();
+        pair.doing(params(Kind::Sliding, "20/week"), Action::Take, 5);
+        pair.taken_over(Operation::new(params(Kind::Log, "10/day"), action, 1));
+        assert_eq!(pair.remaining(params(Kind::Log, "20/week")), 14, "{action:?}");
+    }
+}

@@ -1,6 +1,9 @@
 //! The same keys twice, on one clock: in Rust and in Redis.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use super::redis::Redis;
 use crate::{
@@ -114,8 +117,14 @@ impl Pair {
         let decoded =
             self.stored.get(&name).map(|bytes| State::decode(params.kind, bytes).unwrap());
         let mut state = decoded.unwrap_or_else(|| State::shared(params.kind));
+        let mut known = charge.known().to_vec();
+        for ((kind, key), bytes) in &self.stored {
+            if charge.progress().looks_back.load(Relaxed) && *kind != name.0 && *key == name.1 {
+                known.push(State::decode(*kind, bytes).unwrap().export(&params, self.now, 0));
+            }
+        }
         let (result, idle_at) =
-            state.apply_with(&charge.operation().with(action), charge.known(), self.now);
+            state.apply_with(&charge.operation().with(action), &known, self.now);
         if idle_at.is_some() {
             self.stored.insert(name, state.encode());
         }
@@ -154,6 +163,14 @@ impl Pair {
         let both = self.run(&[vec![charge("ann", operation)]]).remove(0);
         both.must_agree(&self.history);
         both
+    }
+
+    /// The same from a node that first meets the key, and so takes over what other algorithms have counted.
+    #[track_caller]
+    pub fn taken_over(&mut self, operation: Operation) {
+        let charge = charge("ann", operation);
+        charge.progress().looks_back.store(true, Relaxed);
+        self.run(&[vec![charge]])[0].must_agree(&self.history);
     }
 
     /// Settles in each form the charge that it answered with `charged`, and checks that they agree.

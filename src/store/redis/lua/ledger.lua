@@ -237,7 +237,7 @@ end
 -- The Lua form of `read_ledger` in with_ledger.rs. Returns the key's extras, and `changed` or whether it has now.
 function Ledger.show(ledger, own, params, extras, changed)
   local algorithm = params.algorithm
-  local counted, grant_left = standing(own, ledger.reset)
+  local counted, grant_left, grant_spent = standing(own, ledger.reset)
   if algorithm.show then
     local last = 0
     for index = 1, params.kind == 'sliding' and #ledger or 0 do
@@ -251,7 +251,12 @@ function Ledger.show(ledger, own, params, extras, changed)
       extras = extras or require('extras').load()
       extras.grant = grant_left > 0 and { given = grant_left, spent = 0, from = 0, ends = own.ends } or nil
     end
-  elseif params.several_periods and ledger.last_width > 0 and ledger.last_width < own.width then
+  elseif (params.several_periods or params.kind == 'log') and ledger.last_width > 0 and ledger.last_width < own.width
+  then
+    if extras and extras.grant then
+      -- The key may have paid from its grant what the ledger counts against the quota.
+      counted = max(counted - max(min(extras.grant.spent - grant_spent, grant_left - extras:grant_left()), 0), 0)
+    end
     if amendable(algorithm).raise(params, 0, 0, counted, max(now - own.charged_at, 0) * 1000) then
       ledger.last_width, changed = own.width, true
     end

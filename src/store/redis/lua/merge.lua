@@ -250,6 +250,10 @@ local function merge_one(params, extras, ledger, blocked, known)
       extras.grant = spent + kept > 0 and
         { given = spent + kept, spent = spent, from = 0, ends = max(had.ends, grant_ends) } or nil
     end
+    if raised and known.is_import and not (ledger.last_width > 0 and ledger.last_width < params.width) then
+      -- What only a longer period has gained is read from the ledger when that is next used.
+      ledger.last_width = params.width
+    end
     -- Another algorithm has no debt of its own to bring, only a count and its age.
     local most = max(counted, 0)
     algorithm.backdate_up_to(params, known.older_cost, older_age, known.is_import and most or known.cost, age, most)
