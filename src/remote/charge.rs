@@ -8,7 +8,7 @@
 //! | --- | --- |
 //! | spent | a refund of what was not kept, or a late charge of what was kept on top |
 //! | refused, or not run | what was kept, as a write-back |
-//! | in doubt | nothing for the first cost, which is logged; it counts once at most |
+//! | in doubt | no charge or refund of the first cost, which is logged; it counts once at most |
 //!
 //! The outbox sends those until they are answered. A slot is released in place of all that; see [`SharedSlot`].
 
@@ -162,11 +162,15 @@ impl Alone {
                         .for_each(|change| outbox.keep(target, Settlement::new(change, now)));
                 }
                 Outcome::Refused | Outcome::NotRun => self.write_back(&outbox, kept),
-                Outcome::InDoubt => outbox.give_up(
-                    target,
-                    Miscount { missing: kept, excess: cost - kept },
-                    "reply_lost",
-                ),
+                Outcome::InDoubt => {
+                    let miscount = Miscount { missing: kept, excess: cost - kept };
+                    outbox.give_up(target, miscount, "reply_lost");
+                    // If the charge was made, it would stay pending and hold back a threshold or a block. If not,
+                    // no more counts as settled than has run.
+                    if operation.params.counts_responses {
+                        self.keep(&outbox, Action::Confirm, kept, now);
+                    }
+                }
                 Outcome::Rejected => {}
             }
         });

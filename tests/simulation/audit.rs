@@ -46,6 +46,22 @@ impl Auditor {
         Self { rules: scenario.rules.iter().map(text).collect::<String>().parse().unwrap(), clock }
     }
 
+    fn layer(&self, server: &Server) -> RateLimitLayer {
+        let builder = RateLimitLayer::builder().rules(self.rules.clone()).clock(self.clock.clone());
+        builder.store(server.audited()).build().unwrap()
+    }
+
+    /// Checks the bills of a store that went back to an older copy, once no charge can be pending.
+    pub async fn audit_delayed(&self, scenario: &Scenario, server: &Server, ledger: &Ledger) {
+        let layer = self.layer(server);
+        for rule in &scenario.rules {
+            let limiter = layer.handle().limiter(&rule.name).unwrap();
+            for client in (0..scenario.clients).map(client_name) {
+                check_bill(&limiter, rule, &client, ledger, true, false).await;
+            }
+        }
+    }
+
     /// Checks every key. `bound` is how many times its limit the fleet may have admitted, and `doubted_slots_expired`
     /// says that a TTL has passed since the last fault.
     pub async fn audit(
@@ -57,8 +73,7 @@ impl Auditor {
         ledger: &Ledger,
         doubted_slots_expired: bool,
     ) {
-        let builder = RateLimitLayer::builder().rules(self.rules.clone()).clock(self.clock.clone());
-        let layer = builder.store(server.audited()).build().unwrap();
+        let layer = self.layer(server);
         for rule in &scenario.rules {
             let limiter = layer.handle().limiter(&rule.name).unwrap();
             for client in (0..scenario.clients).map(client_name) {
@@ -69,18 +84,8 @@ impl Auditor {
                 entry.missing += drift(rule, &entry);
                 entry.excess += drift(rule, &entry);
                 let has_cause = server.is_real() || network.has_unanswered_write(&client);
-                if rule.is_billed {
-                    let usage = limiter.usage(&*client).await.unwrap();
-                    let bill = ledger.edit_bill(&rule.name, &client, |bill| bill.clone());
-                    let mishaps = Mishaps {
-                        may_repeat: entry.losses > 0 || has_cause,
-                        may_omit: ledger.times("deaths") > 0,
-                    };
-                    for broken in billing::check(rule, &entry, &bill, &usage, mishaps, ledger) {
-                        ledger
-                            .violation(format!("{broken}: {client} with {entry:?} under {rule:?}"));
-                    }
-                }
+                let may_delay = ledger.times("older copies") > 0;
+                check_bill(&limiter, rule, &client, ledger, has_cause, may_delay).await;
                 // What is owed from before a reset counts if it reaches a store that has lost the reset.
                 entry.excess += if entry.losses > 0 { entry.forgiven } else { 0 };
                 let stored = read(&limiter, rule, &client).await;
@@ -111,6 +116,26 @@ impl Auditor {
                 }
             }
         }
+    }
+}
+
+async fn check_bill(
+    limiter: &Limiter,
+    rule: &Rule,
+    client: &str,
+    ledger: &Ledger,
+    has_lost_reply: bool,
+    may_delay: bool,
+) {
+    if !rule.is_billed {
+        return;
+    }
+    let (entry, usage) = (ledger.get(&rule.name, client), limiter.usage(client).await.unwrap());
+    let bill = ledger.edit_bill(&rule.name, client, |bill| bill.clone());
+    let may_repeat = entry.losses > 0 || has_lost_reply;
+    let mishaps = Mishaps { may_repeat, may_omit: ledger.times("deaths") > 0, may_delay };
+    for broken in billing::check(rule, &entry, &bill, &usage, mishaps, ledger) {
+        ledger.violation(format!("{broken}: {client} with {entry:?} under {rule:?}"));
     }
 }
 

@@ -54,6 +54,8 @@ pub struct Mishaps {
     pub may_repeat: bool,
     /// A node has died, perhaps with a threshold that it had won.
     pub may_omit: bool,
+    /// The store has gone back to a copy in which a charge may be pending, and that has yet to expire.
+    pub may_delay: bool,
 }
 
 fn amount(share: f64, limit: u64) -> u64 {
@@ -95,8 +97,10 @@ pub fn check(
             .filter(|&it| !mishaps.may_omit && settled >= amount(it, period.limit))
         {
             ledger.count("thresholds that had to be told");
-            if bill.times_told(&during, share) == 0 {
-                broken.push(format!("threshold not told: {share} of {period:?}"));
+            match bill.times_told(&during, share) {
+                0 if mishaps.may_delay => _ = ledger.count("delayed thresholds"),
+                0 => broken.push(format!("threshold not told: {share} of {period:?}")),
+                _ => {}
             }
         }
     }

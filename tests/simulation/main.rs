@@ -5,6 +5,9 @@
 //! every node flushes, and the database is compared with a ledger of the requests that ran.
 //!
 //! `SEEDS=10000` runs that many seeds, and `FIRST_SEED` says from which. `TRACE=1` prints what happens.
+//!
+//! A seed repeats exactly only within one process. An outbox goes through its keys in the order of their hashes, whose
+//! secret each process draws anew, so a seed that fails may need a few runs to fail again.
 
 mod audit;
 mod billing;
@@ -67,7 +70,10 @@ fn the_store_ends_with_what_ran() {
 /// Each of these once broke a promise, in a corner that the quick seeds do not reach.
 #[test]
 fn seeds_that_found_a_fault_pass() {
-    for seed in [22, 87, 153, 185, 236, 256, 450, 560, 765, 775, 1_155, 1_191, 2_906, 3_867] {
+    for seed in [
+        22, 87, 153, 154, 185, 236, 256, 450, 560, 765, 775, 863, 1_155, 1_191, 2_906, 3_354,
+        3_711, 3_867, 4_579, 4_837, 7_745, 8_249, 9_067, 9_773,
+    ] {
         assert_eq!(run(seed, None).violations, [""; 0], "seed {seed}");
         assert_eq!(run::run_unbilled(seed).violations, [""; 0], "seed {seed}, unbilled");
     }

@@ -28,6 +28,8 @@ use crate::{
 const RETURN: u64 = 500;
 const CACHED_REFUSAL: u64 = 1_000;
 const SLOT_TTL: u64 = 8_000;
+/// How long a charge that is never settled stays pending.
+const PENDING_FOR: Duration = Duration::from_secs(300);
 
 pub fn run(seed: u64, without: Option<Without>) -> Report {
     run_on(seed, without, false)
@@ -83,6 +85,7 @@ fn play(seed: u64, without: Option<Without>, on_redis: bool, billing: Option<Rng
         }
         fleet.serve_those_within_their_limits().await;
         fleet.outwait_doubted_slots().await;
+        fleet.outwait_pending_charges().await;
         ledger.take_report()
     })
 }
@@ -390,6 +393,14 @@ impl Fleet {
                     self.ledger.violation(text);
                 }
             }
+        }
+    }
+
+    async fn outwait_pending_charges(&self) {
+        if self.ledger.times("delayed thresholds") > 0 {
+            self.clock.advance(PENDING_FOR);
+            self.settle().await;
+            self.auditor.audit_delayed(&self.scenario, &self.server, &self.ledger).await;
         }
     }
 

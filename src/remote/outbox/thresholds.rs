@@ -65,8 +65,11 @@ impl Outbox {
             self.won.lock().push(Threshold { rule, key, share, period });
             self.task.send_now.notify_one();
         }
-        // Another rule may still refuse a request, so its own claims wait until it runs.
-        let stands = charge.settling.is_some() || charge.counted_alone.load(Relaxed);
+        // Another rule may still refuse a request that has passed, so its own claims wait until it runs. A key at its
+        // limit gets only refusals, which must tell a threshold that a pending charge had held back.
+        let stands = charge.settling.is_some()
+            || charge.counted_alone.load(Relaxed)
+            || operation.action != Action::Peek && !reply.result.allowed;
         let mut next = if stands { self.claims(answer) } else { Vec::new() };
         // The key's record has expired and been made anew. Any settlement brings its name, so an empty claim will do.
         let lacks_name =
