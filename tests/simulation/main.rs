@@ -13,6 +13,7 @@ mod audit;
 mod billing;
 mod database;
 mod doubts;
+mod forgetful;
 mod ledger;
 mod network;
 mod node;

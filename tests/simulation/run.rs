@@ -38,10 +38,7 @@ pub fn run(seed: u64, without: Option<Without>) -> Report {
 /// On Redis a run takes real time, and does not repeat exactly.
 pub fn run_on(seed: u64, without: Option<Without>, on_redis: bool) -> Report {
     // Billing has a generator of its own, so that a seed has the same faults with and without it.
-    let billing = Rng::with_seed(!seed);
-    // A forgotten merge is answered by an empty store, whose reply would call for the same claim without end.
-    let forgets_merges = matches!(without, Some(Without::Merges));
-    play(seed, without, on_redis, (!forgets_merges).then_some(billing))
+    play(seed, without, on_redis, Some(Rng::with_seed(!seed)))
 }
 
 pub fn run_unbilled(seed: u64) -> Report {

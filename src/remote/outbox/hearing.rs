@@ -9,6 +9,10 @@ use crate::{
     store::{Namespace, Outcome, Progress, Reply, Sender},
 };
 
+/// A reply calls for no more claims after this many losses in a row. A store that keeps nothing would answer each
+/// claim with a loss, and each merge with a reason to claim. The key's next request or a flush starts afresh.
+const MAX_LOSSES: u8 = 3;
+
 impl Sender for Outbox {
     fn namespace(&self) -> &Namespace {
         &self.namespace
@@ -20,13 +24,13 @@ impl Sender for Outbox {
 
     fn hear(&self, charge: &Progress, outcome: Outcome, reply: Option<Reply>) {
         let Some(settling) = &charge.settling else {
-            return reply.into_iter().for_each(|reply| self.record(charge, outcome, reply, false));
+            return reply.into_iter().for_each(|reply| self.record(charge, outcome, reply, None));
         };
         // A flush must not end between this settlement and those that its reply calls for.
         self.hearing.fetch_add(1, SeqCst);
-        let was_in_doubt = self.end_settlement(charge, settling.number, outcome, reply.as_ref());
+        let ended = self.end_settlement(charge, settling.number, outcome, reply.as_ref());
         if let Some(reply) = reply {
-            self.record(charge, outcome, reply, was_in_doubt);
+            self.record(charge, outcome, reply, ended);
         }
         self.hearing.fetch_sub(1, SeqCst);
         if !matches!(outcome, Outcome::NotRun | Outcome::InDoubt) {
@@ -36,14 +40,14 @@ impl Sender for Outbox {
 }
 
 impl Outbox {
-    /// Returns whether an earlier try of the settlement may have run.
+    /// Returns the settlement, unless it has to be sent again.
     fn end_settlement(
         &self,
         charge: &Progress,
         number: u64,
         outcome: Outcome,
         reply: Option<&Reply>,
-    ) -> bool {
+    ) -> Option<Settlement> {
         let (target, now) = (&charge.target, self.clock.now());
         let retries = |settlement: &mut Settlement| {
             if outcome == Outcome::InDoubt {
@@ -55,7 +59,7 @@ impl Outbox {
             self.backlog(|backlog| (backlog.end(target.id, number, retries), backlog.under_way));
         let Some(settlement) = ended else {
             self.task.retry_later.notify_one();
-            return false;
+            return None;
         };
 
         if outcome == Outcome::Rejected && !settlement.is_merge() {
@@ -76,12 +80,14 @@ impl Outbox {
         {
             self.task.send_now.notify_one();
         }
-        settlement.in_doubt_since.is_some()
+        Some(settlement)
     }
 
     /// Takes a reply into the cache, and starts to mend a loss that it shows.
-    fn record(&self, charge: &Progress, outcome: Outcome, reply: Reply, was_in_doubt: bool) {
+    fn record(&self, charge: &Progress, outcome: Outcome, reply: Reply, ended: Option<Settlement>) {
         let Progress { target, operation, .. } = charge;
+        let (was_in_doubt, losses) =
+            ended.map_or((false, 0), |it| (it.in_doubt_since.is_some(), it.losses));
         let applied = match (outcome, operation.action) {
             (Outcome::Spent(_), Action::Lease(_)) => reply.result.granted,
             (
@@ -99,25 +105,33 @@ impl Outbox {
             unchecked: self.unchecked(),
             reveals_key: self.reveals_key(),
         };
-        let next = if operation.params.is_metered {
+        let mut next = if operation.params.is_metered {
             self.follow_up(charge, &reply, was_in_doubt)
         } else {
             Vec::new()
         };
         let loss = self.cache.record(charge, reply, applied, circumstances);
+        let losses = losses.saturating_add(loss.is_some().into());
+        if losses >= MAX_LOSSES {
+            next.clear();
+        }
         if (loss.is_some() || !next.is_empty() || !self.task.is_running())
             && let Some(this) = self.this.upgrade()
         {
+            let keep = |mut settlement: Settlement| {
+                settlement.losses = losses;
+                this.keep(target, settlement)
+            };
             this.start_task();
             if let Some(loss) = loss {
                 self.divergences.fetch_add(1, SeqCst);
-                this.keep(target, self.merge());
+                keep(self.merge());
                 loss.redo
                     .into_iter()
-                    .for_each(|redo| this.keep(target, Settlement::new(redo, self.clock.read())));
+                    .for_each(|redo| keep(Settlement::new(redo, self.clock.read())));
                 self.status.suspect_loss();
             }
-            next.into_iter().for_each(|settlement| this.keep(target, settlement));
+            next.into_iter().for_each(keep);
         }
     }
 }

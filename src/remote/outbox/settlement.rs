@@ -35,6 +35,8 @@ pub(crate) struct Settlement {
     pub(super) held_up: Option<(Arc<Progress>, Instant)>,
     /// Whether it is a merge that is only sent to see whether the store has lost anything.
     pub(super) is_probe: bool,
+    /// How many losses were found by the replies that led up to it, each calling for the next settlement.
+    pub(super) losses: u8,
 }
 
 /// How much counts of a cost that was spread over this time. A bucket's debt has no end of its own, so after
@@ -70,6 +72,7 @@ impl Settlement {
             in_doubt_since: None,
             held_up: None,
             is_probe: false,
+            losses: 0,
         }
     }
 
@@ -163,6 +166,7 @@ impl Settlement {
         match (action, later.operation.action) {
             (Action::Merge, Action::Merge) => {
                 self.is_probe &= later.is_probe;
+                self.losses = self.losses.min(later.losses);
                 true
             }
             (Action::Notify(claim), Action::Notify(later)) => *claim == later,
