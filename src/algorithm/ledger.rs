@@ -502,29 +502,15 @@ impl Ledger {
     /// Gives `put` each number of the ledger. Their order is a stored format.
     pub(crate) fn write(&self, mut put: impl FnMut(u64)) {
         let counts = self.periods.len() as u64 + NAME_UNIT * self.name.len() as u64;
-        [self.lineage, self.reset, self.last_width, counts]
-            .iter()
-            .chain(&self.name)
-            .copied()
-            .for_each(&mut put);
+        let head = [self.lineage, self.reset, self.last_width, counts];
+        head.iter().chain(&self.name).copied().for_each(&mut put);
         for &Period { width, start, end, keep_until, charged_at, quota, told, ref tallies } in
             &self.periods
         {
             let AppliedQuota { burst, overage, calendar } = quota;
-            [
-                width,
-                start,
-                end,
-                keep_until,
-                charged_at,
-                burst,
-                overage,
-                calendar,
-                told,
-                tallies.len() as u64,
-            ]
-            .into_iter()
-            .for_each(&mut put);
+            let times = [width, start, end, keep_until, charged_at];
+            let rest = [burst, overage, calendar, told, tallies.len() as u64];
+            times.into_iter().chain(rest).for_each(&mut put);
             for &Tally { first, last, charged, refunded, granted } in tallies {
                 [first, last, charged, refunded, granted].into_iter().for_each(&mut put);
             }

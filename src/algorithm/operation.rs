@@ -114,7 +114,7 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
-    pub(super) fn age(self, now: u64) -> u64 {
+    pub(crate) fn age(self, now: u64) -> u64 {
         (now / 1_000).saturating_sub(self.at) * 1_000
     }
 

@@ -55,33 +55,26 @@ impl Known {
 impl Snapshot {
     /// All of it but the ledger.
     pub(crate) fn numbers(&mut self) -> [&mut u64; 12] {
-        let Self {
-            at,
-            width,
-            usage: [first, second, third],
-            blocked_for,
-            grant,
-            grant_for,
-            pending,
-            blocks,
-            lifted,
-            seen,
-            ..
-        } = self;
+        let [first, second, third] = &mut self.usage;
         [
-            at,
-            width,
+            &mut self.at,
+            &mut self.width,
             first,
             second,
             third,
-            blocked_for,
-            grant,
-            grant_for,
-            pending,
-            blocks,
-            lifted,
-            seen,
+            &mut self.blocked_for,
+            &mut self.grant,
+            &mut self.grant_for,
+            &mut self.pending,
+            &mut self.blocks,
+            &mut self.lifted,
+            &mut self.seen,
         ]
+    }
+
+    /// The moment in nanoseconds. A store may report any number, so it is bounded.
+    pub(crate) fn nanos(&self) -> u64 {
+        self.at.min(1 << 52) * 1_000
     }
 
     /// The params of `rule` under which this state ages as it did in the store.

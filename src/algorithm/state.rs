@@ -64,9 +64,9 @@ impl State {
 
     /// The state that a store described with `snapshot`.
     pub(crate) fn from_snapshot(kind: Kind, snapshot: &Snapshot) -> Self {
-        let Snapshot { at, width, usage, blocked_for, grant, grant_for, pending, blocks, .. } =
+        let Snapshot { width, usage, blocked_for, grant, grant_for, pending, blocks, .. } =
             *snapshot;
-        let (mut state, now) = (Self::new(kind), at.min(1 << 52) * 1_000);
+        let (mut state, now) = (Self::new(kind), snapshot.nanos());
         each!(&mut state, key_state => {
             (key_state.stamp, key_state.blocked) = (now, blocked_for);
             key_state.algorithm = AlgorithmState::from_usage(width.saturating_mul(1_000), usage, now);

@@ -8,8 +8,7 @@ use super::{
     outbox::Settlement,
 };
 use crate::{
-    algorithm::{Action, Ledger, OpResult, Past},
-    clock::serial,
+    algorithm::{Action, Ledger, OpResult},
     store::{Outcome, StoreError},
 };
 
@@ -19,7 +18,7 @@ impl Ask<'_> {
         let results = join_all(self.remote.all_shards().map(|shard| self.run_on(shard))).await;
         if self.operation.action != Action::Peek {
             // This node's lease would go on admitting a blocked key, or refusing one that has quota again.
-            self.remote.outbox.cache.edit_if(self.id, |_| true, |entry| entry.prefetch.take());
+            self.remote.outbox.cache.edit_known(self.id, |entry| entry.prefetch.take());
         }
         Ok(sum(results.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter()))
     }
@@ -67,11 +66,7 @@ impl Ask<'_> {
             let owed = outbox.owe(&target);
             outbox.cache.edit(target.id, self.now, |entry, time| {
                 if let Action::Backdate(past) = &mut operation.action {
-                    *past = Past {
-                        age: 0,
-                        at: if outbox.cache.knows_time() { time.store / 1_000 } else { 0 },
-                        lineage: serial(),
-                    };
+                    *past = outbox.cache.charged_at(time.store / 1_000);
                 }
                 entry.amend(&operation, time);
             });

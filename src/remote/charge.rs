@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     algorithm::{Action, Kind, Operation, Past, Ticket},
-    clock::{Now, serial},
+    clock::Now,
     store::{Charge, Outcome, Progress},
 };
 
@@ -67,11 +67,7 @@ impl Payment {
         if charge.operation.params.kind == Kind::Slots {
             return Self::Slot(SharedSlot::granted_alone(outbox, charge, at.monotonic).into());
         }
-        let past = Past {
-            age: 0,
-            at: if outbox.cache.knows_time() { ticket.at } else { 0 },
-            lineage: serial(),
-        };
+        let past = outbox.cache.charged_at(ticket.at);
         Self::Alone(Box::new(Alone { charge, at, past, prior_debt, owed: Some(owed) }))
     }
 
@@ -109,16 +105,12 @@ impl Payment {
             outbox.cache.edit(target.id, now, |entry, time| {
                 for change in operation.settlements(ticket, kept) {
                     // The cached state is made from an answer, which keeps no entries for a ticket to name.
-                    let age = (time.store / 1_000).saturating_sub(ticket.at) * 1_000;
-                    let is_refund = matches!(change.action, Action::Refund(_));
-                    entry.amend(
-                        &if is_refund {
-                            change.with(Action::Uncharge(ticket.past(age)))
-                        } else {
-                            change
-                        },
-                        time,
-                    );
+                    let age = ticket.age(time.store);
+                    let change = match change.action {
+                        Action::Refund(_) => change.with(Action::Uncharge(ticket.past(age))),
+                        _ => change,
+                    };
+                    entry.amend(&change, time);
                 }
             });
         }
@@ -187,7 +179,7 @@ pub(super) fn abandon(outbox: &Arc<Outbox>, charge: &Charge, at: Now) {
         _ => {
             charge.counted_alone.store(true, Relaxed);
             // The cache may have this charge, and must not refuse by it.
-            outbox.cache.edit_if(charge.target.id, |_| true, |entry| entry.ask_at = None);
+            outbox.cache.edit_known(charge.target.id, |entry| entry.ask_at = None);
             let owed = Some(outbox.owe(&charge.target));
             Box::new(Alone { charge, at, past: Past::default(), prior_debt: 0, owed })
                 .settle(outbox, 0);

@@ -274,7 +274,7 @@ impl RemoteCheck {
             target.id,
             &operation,
             remote.policy(key),
-            || remote.nodes(),
+            || outbox.store.nodes(),
             now,
         ) {
             Fallback::Decided(result) => (result, None),

@@ -90,11 +90,6 @@ impl Remote {
         }
     }
 
-    /// The number of nodes last seen alive.
-    pub(super) fn nodes(&self) -> u32 {
-        self.outbox.store.nodes()
-    }
-
     /// Whether each check goes to the store by itself, since it may have to try again on a lease or on
     /// another shard.
     #[inline]

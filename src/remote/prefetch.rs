@@ -127,11 +127,9 @@ impl Prefetcher {
     /// Runs `edit` on the key's lease, if it has one.
     fn lease<R>(&self, id: Id, edit: impl FnOnce(&mut Lease, u64) -> R) -> Option<R> {
         let now = self.outbox.clock.now();
-        self.outbox.cache.edit_if(
-            id,
-            |_| true,
-            |entry| Some(edit(&mut entry.prefetch.as_mut()?.lease, now)),
-        )?
+        self.outbox
+            .cache
+            .edit_known(id, |entry| Some(edit(&mut entry.prefetch.as_mut()?.lease, now)))?
     }
 
     /// A cost above one shard's burst skips the lease, so that the exact check reports it as impossible.
@@ -202,17 +200,13 @@ impl Drop for Renewal {
             Some(Err(_)) => Reply::Failed,
             None => Reply::Abandoned,
         };
-        let ended = outbox.cache.edit_if(
-            self.id,
-            |_| true,
-            |entry| {
-                let prefetch = entry.prefetch.as_mut();
-                let prefetch = prefetch.filter(|prefetch| prefetch.lease.shards() == *shards)?;
-                let lapsed = prefetch.lease.answered(self.ask, reply, now.monotonic);
-                prefetch.idle_at = prefetch.lease.idle_at(now.monotonic);
-                Some((lapsed, std::mem::take(&mut prefetch.waiting)))
-            },
-        );
+        let ended = outbox.cache.edit_known(self.id, |entry| {
+            let prefetch = entry.prefetch.as_mut();
+            let prefetch = prefetch.filter(|prefetch| prefetch.lease.shards() == *shards)?;
+            let lapsed = prefetch.lease.answered(self.ask, reply, now.monotonic);
+            prefetch.idle_at = prefetch.lease.idle_at(now.monotonic);
+            Some((lapsed, std::mem::take(&mut prefetch.waiting)))
+        });
         // The waiting requests wake as they are dropped here, outside the cache's lock.
         if let Some((tokens, _waiting)) = ended.flatten() {
             lapsed.count(tokens);

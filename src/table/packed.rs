@@ -8,7 +8,7 @@ use crate::algorithm::{
     TICKS_PER_NANO, Window,
 };
 
-/// A state in a word or two, of which the rest is in a [`QuotaRecord`] record.
+/// A state in a word or two, of which the rest is in a [`QuotaRecord`].
 pub(super) trait Packed: Copy + Debug {
     /// Whether the states go by the wall clock, and not by the monotonic one.
     const WALL_CLOCK: bool = false;
@@ -36,24 +36,29 @@ pub(super) trait Packed: Copy + Debug {
     }
 }
 
-/// [`Packed::take`] for a `cell` that holds `state`.
-#[inline(always)]
-fn take<P, A: AlgorithmState>(
-    (cell, record): (&mut P, &mut QuotaRecord),
-    mut state: KeyState<A>,
-    pack: impl FnOnce(&KeyState<A>) -> Option<(P, QuotaRecord)>,
-    operation: &Operation,
-    now: u64,
-) -> Option<OpResult> {
-    if state.algorithm.has_other_period(&operation.params, now) {
-        return None;
+/// A packed form on which a request is decided without making the key's [`Entry`].
+trait InPlace: Packed {
+    type Algorithm: AlgorithmState;
+
+    fn of(state: &KeyState<Self::Algorithm>, params: &Params) -> Option<(Self, QuotaRecord)>;
+
+    fn state(self, record: QuotaRecord) -> KeyState<Self::Algorithm>;
+
+    /// See [`Packed::take`].
+    #[inline(always)]
+    fn decide(&mut self, record: &mut QuotaRecord, take: &Operation, now: u64) -> Option<OpResult> {
+        let mut state = self.state(*record);
+        if state.algorithm.has_other_period(&take.params, now) {
+            return None;
+        }
+        let (result, changed) = state.run(take, now);
+        if changed {
+            let (packed, new) =
+                Self::of(&state, &take.params).filter(|(_, new)| new.quota == record.quota)?;
+            (*self, record.last_charge) = (packed, record.last_charge.max(new.last_charge));
+        }
+        Some(result)
     }
-    let (result, changed) = state.run(operation, now);
-    if changed {
-        let (packed, new) = pack(&state).filter(|(_, new)| new.quota == record.quota)?;
-        (*cell, record.last_charge) = (packed, record.last_charge.max(new.last_charge));
-    }
-    Some(result)
 }
 
 /// A bucket as the time at which it is full, in ticks: GCRA's theoretical arrival time.
@@ -64,7 +69,9 @@ fn take<P, A: AlgorithmState>(
 #[derive(Debug, Clone, Copy)]
 pub(super) struct PackedBucket(u64);
 
-impl PackedBucket {
+impl InPlace for PackedBucket {
+    type Algorithm = Bucket;
+
     #[inline(always)]
     fn of(
         &KeyState { stamp, blocked, algorithm: bucket }: &KeyState<Bucket>,
@@ -98,21 +105,8 @@ impl Packed for PackedBucket {
     }
 
     #[inline(always)]
-    fn take(
-        &mut self,
-        record: &mut QuotaRecord,
-        operation: &Operation,
-        now: u64,
-    ) -> Option<OpResult> {
-        let state = self.state(*record);
-        take(
-            (self, record),
-            state,
-            #[inline(always)]
-            |state| Self::of(state, &operation.params),
-            operation,
-            now,
-        )
+    fn take(&mut self, record: &mut QuotaRecord, take: &Operation, now: u64) -> Option<OpResult> {
+        self.decide(record, take, now)
     }
 
     #[inline(always)]
@@ -155,6 +149,10 @@ impl PackedWindow {
         let window = Window { end: end * 1_000, width, count, last, nearest: left.min(width) };
         (window, window.end - left, sliding == 1)
     }
+}
+
+impl InPlace for PackedWindow {
+    type Algorithm = Window;
 
     #[inline(always)]
     fn state(self, record: QuotaRecord) -> KeyState<Window> {
@@ -191,21 +189,8 @@ impl Packed for PackedWindow {
     }
 
     #[inline(always)]
-    fn take(
-        &mut self,
-        record: &mut QuotaRecord,
-        operation: &Operation,
-        now: u64,
-    ) -> Option<OpResult> {
-        let state = self.state(*record);
-        take(
-            (self, record),
-            state,
-            #[inline(always)]
-            |state| Self::of(state, &operation.params),
-            operation,
-            now,
-        )
+    fn take(&mut self, record: &mut QuotaRecord, take: &Operation, now: u64) -> Option<OpResult> {
+        self.decide(record, take, now)
     }
 
     #[inline(always)]

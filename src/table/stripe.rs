@@ -108,15 +108,9 @@ impl<C: Cell> Stripe<C> {
             .filter_map(|index| Some((self.cells.get_bucket(index)?, index)))
             .filter(|(cell, _)| cell.tag() != spare && cell.keep_until(&self.shared) != u64::MAX)
             .map(|(cell, index)| {
-                (
-                    if cell.keep_until(&self.shared) <= now {
-                        (Class::Idle, 0)
-                    } else {
-                        cell.loss(&self.shared, now)
-                    },
-                    cell.tag().position().wrapping_mul(salt),
-                    index,
-                )
+                let is_idle = cell.keep_until(&self.shared) <= now;
+                let loss = if is_idle { (Class::Idle, 0) } else { cell.loss(&self.shared, now) };
+                (loss, cell.tag().position().wrapping_mul(salt), index)
             })
             .take_while(|&((class, _), ..)| {
                 never_refused += usize::from(class <= Class::NeverRefused);

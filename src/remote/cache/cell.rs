@@ -10,7 +10,8 @@ use crate::{
 };
 
 const HEAD_SIZE: usize = 8;
-// The flags in the head.
+/// The place in the head of the byte that has these flags, and the kind above them.
+const FLAGS: usize = 6;
 const HAS_LEDGER: u8 = 1;
 const THROTTLED: u8 = 2;
 const REFUSED: u8 = 4;
@@ -90,19 +91,8 @@ impl Reader<'_> {
 
 /// The head, the key, and numbers. `None` for an entry that has more than a last answer.
 fn pack(kind: Kind, entry: &mut CacheEntry) -> Option<Writer> {
-    let CacheEntry {
-        head,
-        key,
-        shard,
-        last_answer: Some(answer),
-        clock_offset,
-        ask_at,
-        local: None,
-        prefetch: None,
-    } = entry
-    else {
-        return None;
-    };
+    let CacheEntry { head, key, shard, last_answer, clock_offset, ask_at, local, prefetch } = entry;
+    let answer = last_answer.as_mut().filter(|_| local.is_none() && prefetch.is_none())?;
     let mut writer = Writer::default();
     let flags = u8::from(head.has_ledger) * HAS_LEDGER
         + u8::from(head.throttled) * THROTTLED
@@ -126,44 +116,28 @@ fn pack(kind: Kind, entry: &mut CacheEntry) -> Option<Writer> {
     Some(writer)
 }
 
-fn head(bytes: &[u8]) -> (Head, bool) {
+fn head(bytes: &[u8]) -> Head {
     let [a, b, c, d, interruptions, generation, flags, _] =
         *bytes.first_chunk().unwrap_or(&[0; HEAD_SIZE]);
+    let keep_until = u32::from_le_bytes([a, b, c, d]);
     let (has_ledger, throttled) = (flags & HAS_LEDGER != 0, flags & THROTTLED != 0);
-    (
-        Head {
-            keep_until: u32::from_le_bytes([a, b, c, d]),
-            interruptions,
-            generation,
-            has_ledger,
-            throttled,
-        },
-        flags & REFUSED != 0,
-    )
+    Head { keep_until, interruptions, generation, has_ledger, throttled }
 }
 
 fn unpack(bytes: &[u8]) -> Option<CacheEntry> {
-    let (head, is_refused) = head(bytes);
+    let head = head(bytes);
     let (key, rest) = bytes.get(HEAD_SIZE..)?.split_at_checked(bytes[HEAD_SIZE - 1].into())?;
     let mut reader = Reader { rest, large: SmallVec::new() };
     let (shard, offset) = (reader.next()?.checked_sub(1).map(|shard| shard as u16), reader.next()?);
-    let ask_at = if is_refused { Some(reader.next()?) } else { None };
+    let ask_at = if bytes[FLAGS] & REFUSED != 0 { Some(reader.next()?) } else { None };
     let mut answer = Snapshot::default();
     for number in answer.numbers() {
         *number = reader.next()?;
     }
     answer.ledger = Ledger::read(|| reader.next()).map(Box::new);
     let clock_offset = (((offset >> 1) as i64 ^ -(offset as i64 & 1)) * 1_000) as u64;
-    Some(CacheEntry {
-        head,
-        key: key.into(),
-        shard,
-        last_answer: Some(answer),
-        clock_offset,
-        ask_at,
-        local: None,
-        prefetch: None,
-    })
+    let (key, last_answer) = (key.into(), Some(answer));
+    Some(CacheEntry { head, key, shard, last_answer, clock_offset, ask_at, ..Default::default() })
 }
 
 impl CacheCell {
@@ -172,12 +146,20 @@ impl CacheCell {
         Self { id, form: packed.unwrap_or_else(|| Form::Boxed(Box::new((entry, kind)))) }
     }
 
-    /// The entry's head, and whether the store has refused its key.
     #[inline]
-    pub(super) fn head(&self) -> (Head, bool) {
+    pub(super) fn head(&self) -> Head {
         match &self.form {
             Form::Packed(bytes) => head(bytes),
-            Form::Boxed(boxed) => (boxed.0.head, boxed.0.ask_at.is_some()),
+            Form::Boxed(boxed) => boxed.0.head,
+        }
+    }
+
+    /// Whether the store has refused the key.
+    #[inline]
+    pub(super) fn is_refused(&self) -> bool {
+        match &self.form {
+            Form::Packed(bytes) => bytes[FLAGS] & REFUSED != 0,
+            Form::Boxed(boxed) => boxed.0.ask_at.is_some(),
         }
     }
 
@@ -232,7 +214,7 @@ impl Cell for CacheCell {
 
     fn keep_until(&self, (): &()) -> u64 {
         match &self.form {
-            Form::Packed(bytes) => u64::from(head(bytes).0.keep_until) * SECOND,
+            Form::Packed(bytes) => u64::from(head(bytes).keep_until) * SECOND,
             Form::Boxed(boxed) => boxed.0.keep_until(),
         }
     }
@@ -240,7 +222,7 @@ impl Cell for CacheCell {
     fn loss(&self, (): &(), _now: u64) -> (Class, u64) {
         match &self.form {
             Form::Packed(bytes) => {
-                let kind = KINDS.into_iter().find(|&kind| kind as u8 == bytes[HEAD_SIZE - 2] >> 4);
+                let kind = KINDS.into_iter().find(|&kind| kind as u8 == bytes[FLAGS] >> 4);
                 unpack(bytes).zip(kind).map_or((Class::Idle, 0), |(entry, kind)| entry.loss(kind))
             }
             Form::Boxed(boxed) => boxed.0.loss(boxed.1),

@@ -126,15 +126,13 @@ impl CacheEntry {
 
     /// What evicting the key would forgive.
     pub(super) fn loss(&self, kind: Kind) -> (Class, u64) {
-        let stored = self.local.is_none().then(|| self.stored(kind));
-        let Some(state) = stored.as_ref().or(self.local.as_ref().map(|local| &local.state)) else {
-            return (Class::Idle, 0);
+        let state = match &self.local {
+            Some(local) => &local.state,
+            None => &self.stored(kind),
         };
         match state.blocked_for(state.stamp()) {
-            0 => (
-                if self.head.throttled { Class::Refused } else { Class::NeverRefused },
-                state.counted(),
-            ),
+            0 if self.head.throttled => (Class::Refused, state.counted()),
+            0 => (Class::NeverRefused, state.counted()),
             blocked_for => (Class::Blocked, blocked_for),
         }
     }

@@ -89,9 +89,11 @@ impl Cache {
         if self.kind.is_window() { now.wall } else { now.monotonic }
     }
 
-    /// Whether any answer has told this node the store's time.
-    pub(crate) fn knows_time(&self) -> bool {
-        self.clock_offset.load(Relaxed) != UNKNOWN
+    /// When a charge is made that the store has yet to get. `at` is the store's time in microseconds, which is left out
+    /// as a guess until an answer has told it.
+    pub(crate) fn charged_at(&self, at: u64) -> Past {
+        let knows_time = self.clock_offset.load(Relaxed) != UNKNOWN;
+        Past { age: 0, at: if knows_time { at } else { 0 }, lineage: serial() }
     }
 
     fn time(&self, entry: &CacheEntry, now: Now) -> Time {
@@ -127,14 +129,23 @@ impl Cache {
         })
     }
 
-    /// Runs `edit` on the key's entry, if it has one whose head passes `test`.
+    /// Runs `edit` on the key's entry, if it has one.
+    pub(crate) fn edit_known<R>(
+        &self,
+        id: Id,
+        edit: impl FnOnce(&mut CacheEntry) -> R,
+    ) -> Option<R> {
+        self.edit_if(id, |_| true, edit)
+    }
+
+    /// The same if its head passes `test`, which spares unpacking the others.
     pub(crate) fn edit_if<R>(
         &self,
         id: Id,
         test: impl FnOnce(Head) -> bool,
         edit: impl FnOnce(&mut CacheEntry) -> R,
     ) -> Option<R> {
-        self.entries.with(id, |cell, ()| test(cell.head().0).then(|| cell.edit(self.kind, edit)))?
+        self.entries.with(id, |cell, ()| test(cell.head()).then(|| cell.edit(self.kind, edit)))?
     }
 
     /// Runs `look` on the key's entry, if it has one. What that changes is not kept.
@@ -155,7 +166,7 @@ impl Cache {
 
     /// Whether the store has looked for the key's usage under other algorithms, at this node's request.
     pub(crate) fn has_met(&self, id: Id) -> bool {
-        self.entries.with(id, |cell, ()| cell.head().0.generation)
+        self.entries.with(id, |cell, ()| cell.head().generation)
             == Some(self.generation.load(Relaxed))
     }
 
@@ -199,7 +210,7 @@ impl Cache {
         };
         self.entries.with(id, |cell, ()| {
             let mut is_due = false;
-            let refusal = (cell.head().1 || self.kind == Kind::Slots)
+            let refusal = (cell.is_refused() || self.kind == Kind::Slots)
                 .then(|| cell.look(|entry| check(entry, &mut is_due)));
             if is_due {
                 cell.edit(self.kind, |entry| entry.ask_at = Some(now.monotonic + ASK_AGAIN));
@@ -227,14 +238,13 @@ impl Cache {
             };
             if is_refused {
                 self.entries.with(target.id, |cell, ()| {
-                    (!cell.head().1).then(|| cell.edit(self.kind, refuse))
+                    (!cell.is_refused()).then(|| cell.edit(self.kind, refuse))
                 });
             }
             return None;
         };
         let Circumstances { is_owed, awaits_merge, unchecked, reveals_key } = circumstances;
-        let clock_offset = (answer.at.min(1 << 52) * 1_000)
-            .wrapping_sub(self.own_time(now).next_multiple_of(1_000));
+        let clock_offset = answer.nanos().wrapping_sub(self.own_time(now).next_multiple_of(1_000));
         self.clock_offset.store(clock_offset, Relaxed);
         self.recent[target.id.spread(RECENT)].store(target.id.0, Relaxed);
         if answer.ledger.is_none() || answer.blocked_for > 0 {
@@ -286,16 +296,9 @@ impl Cache {
                     .saturating_sub(time.store),
             };
             let lasts = lasts.max(answer.blocked_for).max(result.full_in);
+            let keep_until = if lasts > 0 { now.monotonic.saturating_add(lasts) } else { 0 };
             entry.head = Head {
-                keep_until: if lasts > 0 {
-                    now.monotonic
-                        .saturating_add(lasts)
-                        .div_ceil(SECOND)
-                        .try_into()
-                        .unwrap_or(u32::MAX)
-                } else {
-                    0
-                },
+                keep_until: keep_until.div_ceil(SECOND).try_into().unwrap_or(u32::MAX),
                 interruptions: charge.interruptions as u8,
                 generation: if charge.looks_back.load(Relaxed) {
                     self.generation.load(Relaxed)
@@ -342,7 +345,7 @@ impl Cache {
         let may_lack_block =
             known.blocked_for > 0 && answer.blocked_for == 0 && operation.params.block_for > 0;
         let (at, params) = (answer.at, known.params(operation.params));
-        let now = at.min(1 << 52) * 1_000;
+        let now = answer.nanos();
         let past = match operation.action {
             Action::Backdate(past) | Action::Uncharge(past) if past.at > 0 => past,
             Action::Backdate(past) | Action::Uncharge(past) => {

@@ -268,10 +268,7 @@ impl Outbox {
                 self.backlog(|backlog| backlog.start_next(id, self.sender, self.clock.now()));
             let is_taken = next.map(|(target, mut operation, mut settling)| {
                 if operation.action == Action::Merge {
-                    let answer = self
-                        .cache
-                        .edit_if(id, |_| true, |entry| entry.last_answer.clone())
-                        .flatten();
+                    let answer = self.cache.look(id, |entry| entry.last_answer.clone()).flatten();
                     operation.params =
                         answer.as_ref().map_or(operation.params, |it| it.params(operation.params));
                     operation.params.keeps_ledger = false;

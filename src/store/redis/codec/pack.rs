@@ -88,7 +88,7 @@ pub(super) fn put_operation(batch: &mut Vec<u8>, operation: &Operation, rare: Op
         Action::Grant => ("grant", &[]),
         Action::Merge => (
             "merge",
-            &rare.and_then(|rare| rare.known.as_deref()).map(known_numbers).unwrap_or_default(),
+            &known_numbers(rare.and_then(|it| it.known.as_deref()).unwrap_or(&Known::default())),
         ),
         Action::Notify(claim) => ("notify", &[claim.width, claim.end, claim.share]),
         Action::Lease(life) => ("lease", &[life]),
@@ -120,23 +120,10 @@ pub(super) fn put_operation(batch: &mut Vec<u8>, operation: &Operation, rare: Op
     put_doubles(batch, arguments);
 }
 
-fn known_numbers(Known { snapshot, charges: [older, newer], .. }: &Known) -> [u64; 13] {
-    let Snapshot {
-        at, width, blocked_for, grant, grant_for, pending, blocks, lifted, seen, ..
-    } = *snapshot;
-    [
-        at,
-        width,
-        blocked_for,
-        grant,
-        grant_for,
-        pending,
-        blocks,
-        lifted,
-        seen,
-        older.cost,
-        older.age,
-        newer.cost,
-        newer.age,
-    ]
+/// In the order in which `Merge.gather` reads them.
+fn known_numbers(Known { snapshot, charges: [older, newer], .. }: &Known) -> Vec<u64> {
+    let Snapshot { at, blocked_for, grant, grant_for, pending, blocks, lifted, seen, .. } =
+        *snapshot;
+    let key = [at, blocked_for, grant, grant_for, pending, blocks, lifted, seen];
+    [&key[..], &[older.cost, older.age, newer.cost, newer.age]].concat()
 }

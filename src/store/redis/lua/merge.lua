@@ -95,7 +95,7 @@ function Merge.gather(operation, index)
   local rare, all = operation.rare, {}
   if operation.action == 'merge' then
     local known = { ledger = rare.ledger ~= '' and require('ledger').read(rare.ledger) }
-    known.at, known.width, known.blocked_for, known.grant, known.grant_for, known.pending, known.blocks, known.lifted,
+    known.at, known.blocked_for, known.grant, known.grant_for, known.pending, known.blocks, known.lifted,
       known.seen, known.older_cost, known.older_age, known.cost, known.age = unpack(rare.arguments)
     all[1] = known
   end
