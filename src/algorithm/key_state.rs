@@ -38,7 +38,8 @@ impl<A: AlgorithmState> KeyState<A> {
         }
     }
 
-    /// Does any operation on a state that is up to date, and says the same. It had been [idle](Self::idle_for) until now.
+    /// Does any operation on a state that is up to date, and says whether that changed it. `idle` is what
+    /// [`idle_for`](Self::idle_for) was before the state was brought up to date.
     pub(super) fn run_with(
         &mut self,
         operation: &Operation,
@@ -123,7 +124,8 @@ impl<A: AlgorithmState> KeyState<A> {
     }
 
     /// Blocks a key that was refused for `wait`, and says whether it did. The block runs from the charge that used up
-    /// the quota. It lasts at least for the wait, so that a try in between cannot start another one which outlasts the first refusal's `Retry-After`.
+    /// the quota. It lasts at least for the wait, so that a try in between cannot start another one which outlasts
+    /// the first refusal's `Retry-After`.
     fn start_block(
         &mut self,
         operation: &Operation,

@@ -60,7 +60,7 @@ impl<A: AlgorithmState> KeyState<A> {
                     let left = extras.grant.left() as i64 + rise(|it| it.grant_left);
                     let they_spent = theirs.standing().grant_spent;
                     let kept = left.clamp(0, (extras.grant.left() + grant + they_spent) as i64);
-                    // What they paid from the grant may leave the key's own quota to pay for others.
+                    // What the snapshot paid from the grant may push other charges onto the key's own quota.
                     charges[1].cost += they_spent;
                     counted -= left - kept;
                     let until = extras.grant.until.max(grant_until);
@@ -93,8 +93,8 @@ impl<A: AlgorithmState> KeyState<A> {
                 self.algorithm.raise(params, charges, now) || adds_grant
             }
         };
-        // What was pending before the loss may have been settled since. Too much of it only puts off a
-        // block, but would hold a threshold back for good.
+        // What was pending before the loss may have been settled since. Restoring too much would only put off a
+        // block, but could hold a threshold back, so a metered key forgets it.
         if raised && params.is_metered {
             extras.pending = Default::default();
         } else if raised && snapshot.pending > 0 {

@@ -95,7 +95,7 @@ pub(crate) enum Action {
 /// One threshold of one of a [`Ledger`](super::Ledger)'s periods.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Claim {
-    /// The period's, in microseconds.
+    /// The period's width and end, in microseconds.
     pub width: u64,
     pub end: u64,
     /// Millionths of the limit.

@@ -171,7 +171,7 @@ impl State {
         self.export(params, now, 0).snapshot.ledger.map(|ledger| *ledger).unwrap_or_default()
     }
 
-    /// The state without its extras, and those.
+    /// The state without its extras, and the extras if it has any.
     pub(super) fn parts(&self) -> (&Self, Option<&Extras>) {
         match self {
             Self::Extended(extended) => (&extended.0, Some(&extended.1)),

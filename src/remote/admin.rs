@@ -60,8 +60,8 @@ impl Ask<'_> {
     pub(crate) fn send(&self) {
         let (outbox, is_reset) =
             (&self.remote.outbox, matches!(self.operation.action, Action::Reset(_)));
-        let home = self.remote.home();
-        for shard in self.remote.all_shards().filter(|&shard| is_reset || shard == home) {
+        let current = self.remote.current_shard();
+        for shard in self.remote.all_shards().filter(|&shard| is_reset || shard == current) {
             let (target, mut operation) = (self.target(shard), self.on_shard(shard));
             let owed = outbox.owe(&target);
             outbox.cache.edit(target.id, self.now, |entry, time| {

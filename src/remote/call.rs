@@ -1,4 +1,4 @@
-//! One call to a store, for which somebody waits.
+//! One call to a store, whose answer a request or an admin action waits for.
 
 use std::{
     future::poll_fn,

@@ -90,7 +90,7 @@ impl Payment {
         }
     }
 
-    /// Ends a charge that is no lease's, of which `kept` stays. That may be more than was charged.
+    /// Ends a charge that was not paid from a lease, of which `kept` stays. That may be more than was charged.
     pub(super) fn settle(self, outbox: &Arc<Outbox>, ticket: Ticket, kept: u64) {
         let charge = match &self {
             Self::Store(charge) => charge.progress().clone(),

@@ -152,7 +152,7 @@ impl RemoteCheck {
                         |it| (it, None),
                     );
                     (self.shard, self.shards_tried) =
-                        (remote.home().and(Some(shard)), remote.shards - 1);
+                        (remote.current_shard().and(Some(shard)), remote.shards - 1);
                     self.best = Some(refusal).filter(|_| remote.shards > 1);
                     let charge = self.charge(ask);
                     charge.withdraw();
@@ -163,7 +163,7 @@ impl RemoteCheck {
                 Leased::Exact => self.renewals = u16::MAX,
             }
         }
-        self.shard = self.shard.or(remote.home());
+        self.shard = self.shard.or(remote.current_shard());
         while !std::mem::replace(&mut self.is_prechecked, true) {
             let operation = ask.on_shard(self.shard);
             let refusal = match operation.need > 0 && !operation.params.may_pass(operation.need) {
@@ -307,20 +307,20 @@ impl RemoteCheck {
         let decided = self.pass(ask, result, payment);
         if let (Some(shard), OnStoreError::Allow) = (self.shard, remote.policy(key)) {
             // No refusal moves the node on, and one shard would be left with the whole debt.
-            remote.home.store((shard + 1) % remote.shards, Relaxed);
+            remote.current_shard.store((shard + 1) % remote.shards, Relaxed);
         }
         Some(decided)
     }
 
     fn pass(&mut self, ask: &Ask<'_>, mut result: OpResult, payment: Payment) -> Decided {
         if let Some(shard) = self.shard {
-            ask.remote.home.store(shard, Relaxed);
+            ask.remote.current_shard.store(shard, Relaxed);
             result.remaining = if let Payment::Store(_) = payment {
                 ask.remote
                     .prefetcher
                     .iter()
                     .for_each(|prefetcher| prefetcher.drawn_on(ask.id, shard, &result));
-                // A node empties its home shard first, so that one says little of the others.
+                // A node empties its current shard first, so that one says little of the others.
                 ask.peek_cached().remaining
             } else {
                 result.remaining.saturating_mul(ask.remote.shards.into())

@@ -25,7 +25,7 @@ pub(crate) struct Remote {
     pub(super) prefetcher: Option<Arc<Prefetcher>>,
     pub(super) shards: u16,
     /// The shard that last had room for this node.
-    pub(super) home: AtomicU16,
+    pub(super) current_shard: AtomicU16,
     /// `None` leaves the policy to the key.
     policy: Option<OnStoreError>,
     counts_nodes: AtomicBool,
@@ -42,7 +42,7 @@ impl Remote {
             prefetcher: prefetch.then(|| Prefetcher::new(outbox.clone(), rule, shards).into()),
             outbox,
             shards,
-            home: fastrand::u16(..shards).into(),
+            current_shard: fastrand::u16(..shards).into(),
             policy,
             counts_nodes: false.into(),
             node_count: Mutex::default(),
@@ -103,7 +103,7 @@ impl Remote {
     }
 
     #[inline]
-    pub(super) fn home(&self) -> Option<u16> {
-        (self.shards > 1).then(|| self.home.load(Relaxed))
+    pub(super) fn current_shard(&self) -> Option<u16> {
+        (self.shards > 1).then(|| self.current_shard.load(Relaxed))
     }
 }

@@ -24,7 +24,7 @@ const MARGIN: u64 = SECOND;
 
 /// What the store knows of a slot.
 #[derive(Debug, Clone, Copy)]
-enum Entry {
+enum InStore {
     /// Nothing: the node granted the slot by itself.
     Missing,
     /// A call that may add the slot is under way.
@@ -41,7 +41,7 @@ struct Holder {
     outbox: Arc<Outbox>,
     /// The charge that asked for the slot.
     charge: Arc<Progress>,
-    entry: Mutex<Entry>,
+    in_store: Mutex<InStore>,
     /// The time until which the slot is sure to be ours.
     sure_until: watch::Sender<u64>,
 }
@@ -61,23 +61,23 @@ impl SharedSlot {
         ticket: Ticket,
         asked_at: u64,
     ) -> Self {
-        let entry = Entry::Held(ticket, charge.interruptions);
+        let in_store = InStore::Held(ticket, charge.interruptions);
         Self::start(
-            Holder::new(outbox, charge, entry, asked_at + SLOT_TTL - MARGIN),
+            Holder::new(outbox, charge, in_store, asked_at + SLOT_TTL - MARGIN),
             asked_at + RENEW_EVERY,
         )
     }
 
     /// A slot that the node has granted by itself, since the store did not answer `charge`.
     pub(super) fn granted_alone(outbox: &Arc<Outbox>, charge: Arc<Progress>, now: u64) -> Self {
-        let holder = Holder::new(outbox, charge.clone(), Entry::Missing, u64::MAX);
+        let holder = Holder::new(outbox, charge.clone(), InStore::Missing, u64::MAX);
         holder.follow(&charge);
         Self::start(holder, now + RETRY_EVERY)
     }
 
     /// Releases the slot that `charge` may still get, since nobody will use it.
     pub(super) fn release_if_granted(outbox: &Arc<Outbox>, charge: Arc<Progress>) {
-        Holder::new(outbox, charge.clone(), Entry::Released, 0).follow(&charge);
+        Holder::new(outbox, charge.clone(), InStore::Released, 0).follow(&charge);
     }
 
     /// Takes the slot out of this node's own count.
@@ -113,9 +113,9 @@ impl SharedSlot {
 impl Drop for SharedSlot {
     fn drop(&mut self) {
         self.task.iter().for_each(AbortHandle::abort);
-        let Holder { outbox, charge, entry, .. } = &*self.holder;
-        let entry = std::mem::replace(&mut *entry.lock(), Entry::Released);
-        if let Entry::Held(ticket, _) = entry {
+        let Holder { outbox, charge, in_store, .. } = &*self.holder;
+        let in_store = std::mem::replace(&mut *in_store.lock(), InStore::Released);
+        if let InStore::Held(ticket, _) = in_store {
             outbox.send(&charge.target, self.holder.release(ticket));
         }
     }
@@ -125,11 +125,11 @@ impl Holder {
     fn new(
         outbox: &Arc<Outbox>,
         charge: Arc<Progress>,
-        entry: Entry,
+        in_store: InStore,
         sure_until: u64,
     ) -> Arc<Self> {
         let sure_until = watch::Sender::new(sure_until);
-        Arc::new(Self { outbox: outbox.clone(), charge, entry: entry.into(), sure_until })
+        Arc::new(Self { outbox: outbox.clone(), charge, in_store: in_store.into(), sure_until })
     }
 
     fn is_lost(&self) -> bool {
@@ -148,35 +148,35 @@ impl Holder {
         Settlement::new(self.operation(Action::Refund(ticket)), self.outbox.clock.read())
     }
 
-    /// Changes the entry, unless the slot has been released. Returns whether it did.
-    fn set(&self, new: Entry) -> bool {
-        let mut entry = self.entry.lock();
-        let is_held = !matches!(*entry, Entry::Released);
+    /// Changes what the store knows, unless the slot has been released. Returns whether it did.
+    fn set(&self, new: InStore) -> bool {
+        let mut in_store = self.in_store.lock();
+        let is_held = !matches!(*in_store, InStore::Released);
         if is_held {
-            *entry = new;
+            *in_store = new;
         }
         is_held
     }
 
     /// Takes the slot over if `charge` gets one, or releases it if that comes too late.
     fn follow(self: &Arc<Self>, charge: &Progress) {
-        self.set(Entry::Asked);
+        self.set(InStore::Asked);
         let (holder, owed, interruptions) =
             (self.clone(), self.outbox.owe(self.target()), charge.interruptions);
         charge.on_end(move |outcome| {
             let outbox = &holder.outbox;
             match outcome {
-                Outcome::Spent(ticket) if holder.set(Entry::Held(ticket, interruptions)) => {}
+                Outcome::Spent(ticket) if holder.set(InStore::Held(ticket, interruptions)) => {}
                 Outcome::Spent(ticket) => outbox.keep(holder.target(), holder.release(ticket)),
                 Outcome::InDoubt => {
-                    holder.set(Entry::Unknown(outbox.clock.now() + SLOT_TTL));
+                    holder.set(InStore::Unknown(outbox.clock.now() + SLOT_TTL));
                     outbox.give_up(
                         holder.target(),
                         Miscount { missing: 0, excess: 1 },
                         "reply_lost",
                     );
                 }
-                _ => _ = holder.set(Entry::Missing),
+                _ => _ = holder.set(InStore::Missing),
             }
             drop(owed);
         });
@@ -192,19 +192,19 @@ impl Holder {
             clock.before(next_call, store_changed.as_mut()).await;
             // News that comes during the call is then not missed.
             store_changed.set(status.changed());
-            let (entry, asked_at) = (*self.entry.lock(), clock.now());
+            let (in_store, asked_at) = (*self.in_store.lock(), clock.now());
             next_call = asked_at + RETRY_EVERY;
-            match entry {
-                Entry::Released => return,
-                Entry::Asked => {}
-                Entry::Unknown(until) if asked_at < until => {}
-                Entry::Missing | Entry::Unknown(_) => {
+            match in_store {
+                InStore::Released => return,
+                InStore::Asked => {}
+                InStore::Unknown(until) if asked_at < until => {}
+                InStore::Missing | InStore::Unknown(_) => {
                     let charge = charge(Action::Force);
                     self.follow(charge.progress());
                     _ = call(charge).await;
                 }
-                Entry::Held(..) if self.is_lost() => break,
-                Entry::Held(ticket, held_as_of) => {
+                InStore::Held(..) if self.is_lost() => break,
+                InStore::Held(ticket, held_as_of) => {
                     let interruptions = status.interruptions();
                     let may_be_lost = interruptions != held_as_of;
                     let action =
@@ -218,7 +218,7 @@ impl Holder {
                     if !answer.is_allowed() || self.is_lost() {
                         break;
                     }
-                    self.set(Entry::Held(ticket, interruptions));
+                    self.set(InStore::Held(ticket, interruptions));
                     self.sure_until.send_replace(asked_at + SLOT_TTL - MARGIN);
                     next_call = asked_at + RENEW_EVERY;
                 }

@@ -53,7 +53,7 @@ pub(crate) trait Cell {
     fn keep_until(&self, shared: &Self::Shared) -> u64;
 
     /// What evicting a key that has not expired would forgive: its class, then its usage.
-    fn loss(&self, shared: &Self::Shared, now: u64) -> (Class, u64);
+    fn eviction_cost(&self, shared: &Self::Shared, now: u64) -> (Class, u64);
 
     /// Ends the cell's use of `shared`, and returns how much of the table's cap it took.
     fn release(self, shared: &mut Self::Shared) -> usize;

@@ -57,7 +57,7 @@ impl<P: Packed> Cell for StateCell<P> {
     }
 
     /// The usage of a bucket or of a blocked key is measured by the time that it has left to run.
-    fn loss(&self, records: &QuotaRecords, now: u64) -> (Class, u64) {
+    fn eviction_cost(&self, records: &QuotaRecords, now: u64) -> (Class, u64) {
         let time = self.keep_until(records).saturating_sub(now);
         let (throttled, used) = match self {
             Self::Packed(flags, _, packed) => (flags.is_throttled(), packed.used()),

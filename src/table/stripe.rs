@@ -95,7 +95,7 @@ impl<C: Cell> Stripe<C> {
         Swept { looked_at: end - start, freed, finished }
     }
 
-    /// Drops the key of a random sample whose loss is least, unless its class is above `highest`. Returns
+    /// Drops the key of a random sample that costs least to evict, unless its class is above `highest`. Returns
     /// its class and weight. The key `spare` and keys that hold a slot are never dropped.
     pub(super) fn evict(&mut self, spare: Tag, highest: Class, now: u64) -> Option<(Class, usize)> {
         let places = self.cells.num_buckets();
@@ -109,8 +109,9 @@ impl<C: Cell> Stripe<C> {
             .filter(|(cell, _)| cell.tag() != spare && cell.keep_until(&self.shared) != u64::MAX)
             .map(|(cell, index)| {
                 let is_idle = cell.keep_until(&self.shared) <= now;
-                let loss = if is_idle { (Class::Idle, 0) } else { cell.loss(&self.shared, now) };
-                (loss, cell.tag().position().wrapping_mul(salt), index)
+                let cost =
+                    if is_idle { (Class::Idle, 0) } else { cell.eviction_cost(&self.shared, now) };
+                (cost, cell.tag().position().wrapping_mul(salt), index)
             })
             .take_while(|&((class, _), ..)| {
                 never_refused += usize::from(class <= Class::NeverRefused);

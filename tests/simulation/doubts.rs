@@ -10,8 +10,11 @@ use tracing_subscriber::{Layer, layer::Context};
 
 use crate::ledger::Ledger;
 
-/// The flag says whether the run loses any data.
-pub struct Doubts(pub Arc<Ledger>, pub bool);
+pub struct Doubts {
+    pub ledger: Arc<Ledger>,
+    /// Whether the store loses any data in this run.
+    pub loses_data: bool,
+}
 
 #[derive(Default)]
 struct Line {
@@ -47,12 +50,12 @@ impl<S: Subscriber> Layer<S> for Doubts {
         let mut line = Line::default();
         event.record(&mut line);
         // A settlement that is sent again can count twice only if its receipt was lost.
-        if line.cause == "sent_again" && !self.1 {
+        if line.cause == "sent_again" && !self.loses_data {
             return;
         }
         assert!(["reply_lost", "sent_again"].contains(&&*line.cause), "{}", line.cause);
-        self.0.count("calls in doubt");
-        self.0.edit(&line.rule, &line.key, |entry| {
+        self.ledger.count("calls in doubt");
+        self.ledger.edit(&line.rule, &line.key, |entry| {
             entry.missing += line.missing;
             entry.excess += line.excess;
             entry.doubts += 1;

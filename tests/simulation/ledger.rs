@@ -36,10 +36,18 @@ pub struct Entry {
     /// Whether a block may be gone for a good reason, or with all who knew of it.
     pub may_lose_block: bool,
     /// What was run and given back in this round, and by each node in all rounds.
-    pub in_round: (u64, u64),
-    pub by_node: BTreeMap<usize, (u64, u64)>,
+    pub in_round: Costs,
+    pub by_node: BTreeMap<usize, Costs>,
     /// Whether the store may lack what was run in this round, and what was given back.
-    pub round_is_unsure: (bool, bool),
+    pub may_lack_charges: bool,
+    pub may_lack_refunds: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Costs {
+    pub ran: u64,
+    /// Refunds, grants and resets: all that lowers a count.
+    pub given_back: u64,
 }
 
 impl Entry {
@@ -48,7 +56,7 @@ impl Entry {
         let given_back = cost.saturating_sub(kept);
         (self.ran, self.given_back) = (self.ran + kept, self.given_back + given_back);
         for sums in [&mut self.in_round, self.by_node.entry(node).or_default()] {
-            *sums = (sums.0 + kept, sums.1 + given_back);
+            (sums.ran, sums.given_back) = (sums.ran + kept, sums.given_back + given_back);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    mem::take,
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
@@ -16,7 +17,7 @@ use crate::{
     audit::{Auditor, is_within_limit},
     database::Database,
     doubts::Doubts,
-    ledger::{Ledger, Report, client_name},
+    ledger::{Costs, Ledger, Report, client_name},
     network::{Link, Network, pause},
     node::{Node, Refused},
     sabotage::Without,
@@ -58,7 +59,7 @@ fn play(seed: u64, without: Option<Without>, on_redis: bool, billing: Option<Rng
     });
     let (clock, ledger) = (ManualClock::new(), Arc::<Ledger>::default());
     let _log = tracing::subscriber::set_default(
-        tracing_subscriber::registry().with(Doubts(ledger.clone(), loses_data)),
+        tracing_subscriber::registry().with(Doubts { ledger: ledger.clone(), loses_data }),
     );
     // Tokio's paused time moves only while its thread is parked, and the limiters' clock follows it.
     let (follower, followed) = (clock.clone(), Mutex::new(None));
@@ -201,8 +202,8 @@ impl Fleet {
                     let has_others =
                         self.scenario.nodes > 1 || rule.algorithm != rule.other_algorithm;
                     ledger.edit(&rule.name, &client_name(client), |entry| {
-                        entry.round_is_unsure.0 |= has_others;
-                        entry.round_is_unsure.1 |= has_others;
+                        entry.may_lack_charges |= has_others;
+                        entry.may_lack_refunds |= has_others;
                     });
                 }
             }
@@ -221,12 +222,13 @@ impl Fleet {
                 let number = self.node(node).number;
                 ledger.edit(&rules[rule].name, &client, |entry| {
                     // The node may die with the reset, and one that has to wait also forgives what ran meanwhile.
-                    entry.by_node.entry(number).or_default().1 += entry.ran + entry.running;
-                    entry.forgiven += entry.ran + entry.running + entry.in_round.1;
+                    entry.by_node.entry(number).or_default().given_back +=
+                        entry.ran + entry.running;
+                    entry.forgiven += entry.ran + entry.running + entry.in_round.given_back;
                     // A request that has ended may still have its charge on the way.
-                    entry.excess += entry.in_round.0;
+                    entry.excess += entry.in_round.ran;
                     entry.start_afresh();
-                    (entry.round_is_unsure.0, entry.may_lose_block) = (true, true);
+                    (entry.may_lack_charges, entry.may_lose_block) = (true, true);
                 });
                 ledger.count("resets");
                 actions.spawn(async move { _ = limiter.reset(client).await });
@@ -242,8 +244,8 @@ impl Fleet {
                         match is_made && entry.fresh_starts == fresh_starts && fresh_starts == 0 {
                             true => {
                                 entry.granted += amount;
-                                entry.in_round.1 += amount;
-                                entry.by_node.entry(node.number).or_default().1 += amount;
+                                entry.in_round.given_back += amount;
+                                entry.by_node.entry(node.number).or_default().given_back += amount;
                             }
                             false => entry.perhaps_granted += amount,
                         }
@@ -262,15 +264,15 @@ impl Fleet {
                         // A block of an hour is over.
                         entry.may_lose_block = true;
                         // The date jumps, so a node may be a day out about its store's time until the next answer.
-                        entry.excess += entry.in_round.0;
-                        entry.round_is_unsure.0 = true;
+                        entry.excess += entry.in_round.ran;
+                        entry.may_lack_charges = true;
 
                         match rules.iter().any(|it| it.name == name && it.has_longer_plan) {
                             // Only the day begins anew, and a day's charges and grants need not be the week's.
                             true => {
                                 entry.fresh_starts += 1;
                                 entry.missing += entry.ran + entry.running;
-                                entry.perhaps_granted += std::mem::take(&mut entry.granted);
+                                entry.perhaps_granted += take(&mut entry.granted);
                             }
                             false => entry.start_afresh(),
                         }
@@ -329,14 +331,15 @@ impl Fleet {
         let nodes = self.nodes.borrow().clone();
         join_all(nodes.iter().map(settle)).await;
         self.ledger.edit_all(|_, entry| {
-            let ((ran, given_back), unsure) =
-                (std::mem::take(&mut entry.in_round), std::mem::take(&mut entry.round_is_unsure));
+            let Costs { ran, given_back } = take(&mut entry.in_round);
             // A charge can be missed while its refund counts, and the other way round.
-            entry.missing += if unsure.0 { ran + if unsure.1 { given_back } else { 0 } } else { 0 };
-            entry.excess += if unsure.1 { given_back } else { 0 };
+            let refunds = if take(&mut entry.may_lack_refunds) { given_back } else { 0 };
+            entry.missing += if take(&mut entry.may_lack_charges) { ran + refunds } else { 0 };
+            entry.excess += refunds;
             // What only a dead node knew is gone.
             for dead in self.dead.borrow().iter() {
-                let (ran, given_back) = entry.by_node.remove(&dead.number).unwrap_or_default();
+                let Costs { ran, given_back } =
+                    entry.by_node.remove(&dead.number).unwrap_or_default();
                 (entry.missing, entry.excess, entry.may_lose_block) =
                     (entry.missing + ran, entry.excess + given_back, true);
             }

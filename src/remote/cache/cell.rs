@@ -163,11 +163,11 @@ impl CacheCell {
         }
     }
 
-    /// Runs `look` on the entry. What it changes may be lost, which spares packing it again.
-    pub(super) fn look<R>(&mut self, look: impl FnOnce(&mut CacheEntry) -> R) -> R {
+    /// Runs `read` on the entry. What it changes may be lost, which spares packing it again.
+    pub(super) fn peek<R>(&mut self, read: impl FnOnce(&mut CacheEntry) -> R) -> R {
         match &mut self.form {
-            Form::Packed(bytes) => look(&mut unpack(bytes).unwrap_or_default()),
-            Form::Boxed(boxed) => look(&mut boxed.0),
+            Form::Packed(bytes) => read(&mut unpack(bytes).unwrap_or_default()),
+            Form::Boxed(boxed) => read(&mut boxed.0),
         }
     }
 
@@ -219,13 +219,15 @@ impl Cell for CacheCell {
         }
     }
 
-    fn loss(&self, (): &(), _now: u64) -> (Class, u64) {
+    fn eviction_cost(&self, (): &(), _now: u64) -> (Class, u64) {
         match &self.form {
             Form::Packed(bytes) => {
                 let kind = KINDS.into_iter().find(|&kind| kind as u8 == bytes[FLAGS] >> 4);
-                unpack(bytes).zip(kind).map_or((Class::Idle, 0), |(entry, kind)| entry.loss(kind))
+                unpack(bytes)
+                    .zip(kind)
+                    .map_or((Class::Idle, 0), |(entry, kind)| entry.eviction_cost(kind))
             }
-            Form::Boxed(boxed) => boxed.0.loss(boxed.1),
+            Form::Boxed(boxed) => boxed.0.eviction_cost(boxed.1),
         }
     }
 

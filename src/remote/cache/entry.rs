@@ -125,7 +125,7 @@ impl CacheEntry {
     }
 
     /// What evicting the key would forgive.
-    pub(super) fn loss(&self, kind: Kind) -> (Class, u64) {
+    pub(super) fn eviction_cost(&self, kind: Kind) -> (Class, u64) {
         let state = match &self.local {
             Some(local) => &local.state,
             None => &self.stored(kind),

@@ -41,7 +41,7 @@ pub(crate) struct Cache {
 }
 
 /// What the outbox knows of a key whose answer has come.
-pub(crate) struct Circumstances<O, M> {
+pub(crate) struct OutboxView<O, M> {
     /// Whether the store may lack something that this node has done to the key.
     pub is_owed: O,
     /// Whether a merge of the key has yet to be answered.
@@ -148,9 +148,9 @@ impl Cache {
         self.entries.with(id, |cell, ()| test(cell.head()).then(|| cell.edit(self.kind, edit)))?
     }
 
-    /// Runs `look` on the key's entry, if it has one. What that changes is not kept.
-    pub(crate) fn look<R>(&self, id: Id, look: impl FnOnce(&mut CacheEntry) -> R) -> Option<R> {
-        self.entries.with(id, |cell, ()| cell.look(look))
+    /// Runs `read` on the key's entry, if it has one. What that changes is not kept.
+    pub(crate) fn peek<R>(&self, id: Id, read: impl FnOnce(&mut CacheEntry) -> R) -> Option<R> {
+        self.entries.with(id, |cell, ()| cell.peek(read))
     }
 
     /// The ledger of all that the node knows of the key, and the store's time in microseconds.
@@ -165,13 +165,13 @@ impl Cache {
     }
 
     /// Whether the store has looked for the key's usage under other algorithms, at this node's request.
-    pub(crate) fn has_met(&self, id: Id) -> bool {
+    pub(crate) fn has_imported(&self, id: Id) -> bool {
         self.entries.with(id, |cell, ()| cell.head().generation)
             == Some(self.generation.load(Relaxed))
     }
 
-    /// Makes [`has_met`](Self::has_met) false for every key.
-    pub(crate) fn forget_meetings(&self) {
+    /// Makes [`has_imported`](Self::has_imported) false for every key.
+    pub(crate) fn forget_imports(&self) {
         self.generation.store(self.generation.load(Relaxed) % u8::MAX + 1, Relaxed);
     }
 
@@ -211,7 +211,7 @@ impl Cache {
         self.entries.with(id, |cell, ()| {
             let mut is_due = false;
             let refusal = (cell.is_refused() || self.kind == Kind::Slots)
-                .then(|| cell.look(|entry| check(entry, &mut is_due)));
+                .then(|| cell.peek(|entry| check(entry, &mut is_due)));
             if is_due {
                 cell.edit(self.kind, |entry| entry.ask_at = Some(now.monotonic + ASK_AGAIN));
             }
@@ -225,7 +225,7 @@ impl Cache {
         charge: &Progress,
         Reply { result, snapshot, .. }: Reply,
         applied: u64,
-        circumstances: Circumstances<impl FnOnce() -> bool, impl FnOnce() -> bool>,
+        outbox_view: OutboxView<impl FnOnce() -> bool, impl FnOnce() -> bool>,
     ) -> Option<Loss> {
         let (Progress { target, operation, .. }, now) = (charge, self.clock.read());
         // Only a request's refusal makes the node refuse by itself.
@@ -243,7 +243,7 @@ impl Cache {
             }
             return None;
         };
-        let Circumstances { is_owed, awaits_merge, unchecked, reveals_key } = circumstances;
+        let OutboxView { is_owed, awaits_merge, unchecked, reveals_key } = outbox_view;
         let clock_offset = answer.nanos().wrapping_sub(self.own_time(now).next_multiple_of(1_000));
         self.clock_offset.store(clock_offset, Relaxed);
         self.recent[target.id.spread(RECENT)].store(target.id.0, Relaxed);

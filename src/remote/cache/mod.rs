@@ -9,5 +9,5 @@ mod keys;
 
 pub(super) use self::{
     entry::{CacheEntry, Head, Prefetch, Time},
-    keys::{Cache, Circumstances},
+    keys::{Cache, OutboxView},
 };

@@ -195,7 +195,7 @@ impl Backlog {
         let account = self.accounts.get_mut(&id)?;
         let place = account.under_way.iter().position(|it| it.number == number)?;
         let mut settlement = account.under_way.remove(place)?;
-        (self.under_way, settlement.held_up) = (self.under_way - 1, None);
+        (self.under_way, settlement.unaccepted) = (self.under_way - 1, None);
         if retries(&mut settlement) {
             insert(&mut account.waiting, settlement);
             self.waiting += 1;
@@ -207,14 +207,14 @@ impl Backlog {
     }
 
     /// The key's tries that no store had accepted when they began, and for which `is_due` holds.
-    pub(super) fn held_up(
+    pub(super) fn unaccepted(
         &self,
         id: Id,
         is_due: impl Fn(tokio::time::Instant) -> bool,
     ) -> Vec<Arc<Progress>> {
         let tries = self.accounts.get(&id).into_iter().flat_map(|account| &account.under_way);
         tries
-            .filter_map(|it| it.held_up.clone())
+            .filter_map(|it| it.unaccepted.clone())
             .filter(|(_, since)| is_due(*since))
             .map(|(progress, _)| progress)
             .collect()

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::{doubts::Miscount, sender::Outbox, settlement::Settlement, task::MAX_UNDER_WAY};
 use crate::{
     algorithm::Action,
-    remote::cache::Circumstances,
+    remote::cache::OutboxView,
     store::{Namespace, Outcome, Progress, Reply, Sender},
 };
 
@@ -96,7 +96,7 @@ impl Outbox {
             ) => operation.cost.saturating_mul(reply.times),
             _ => 0,
         };
-        let circumstances = Circumstances {
+        let outbox_view = OutboxView {
             is_owed: || self.backlog(|backlog| backlog.is_owed(target.id)),
             awaits_merge: || {
                 self.merges.load(SeqCst) > 0
@@ -110,7 +110,7 @@ impl Outbox {
         } else {
             Vec::new()
         };
-        let loss = self.cache.record(charge, reply, applied, circumstances);
+        let loss = self.cache.record(charge, reply, applied, outbox_view);
         let losses = losses.saturating_add(loss.is_some().into());
         if losses >= MAX_LOSSES {
             next.clear();

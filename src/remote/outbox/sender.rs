@@ -31,7 +31,7 @@ use crate::{
 
 pub(crate) struct Outbox {
     pub store: Arc<dyn Store>,
-    /// A wrapper may hide the store's own, and then this one has no news.
+    /// The store's status. Behind a wrapper that hides it, this is a default that never changes.
     pub status: StoreStatus,
     pub clock: Clock,
     pub(in crate::remote) cache: Cache,
@@ -51,7 +51,7 @@ pub(crate) struct Outbox {
     pub(super) merges: AtomicUsize,
     /// Held while a key's settlements leave the backlog, so that nothing of that key overtakes them.
     sending: Mutex<()>,
-    /// Whether a store that wraps another has ever held up a settlement.
+    /// Whether a store that wraps another has ever delayed passing a settlement on.
     pub(super) is_wrapped: AtomicBool,
     /// Counts the times that the node knew more than the store: it admitted a request alone, or found a loss.
     pub(in crate::remote) divergences: AtomicU64,
@@ -143,7 +143,7 @@ impl Outbox {
 
     /// Notes that the rule has counted under another algorithm since it last used this outbox.
     pub(crate) fn resume(&self) {
-        self.cache.forget_meetings();
+        self.cache.forget_imports();
     }
 
     /// Drops all that has expired, and says whether nothing is left to remember or to send.
@@ -178,7 +178,7 @@ impl Outbox {
 
     #[inline]
     fn progress(&self, target: Target, operation: Operation) -> Progress {
-        let looks_back = operation.params.keeps_ledger && !self.cache.has_met(target.id);
+        let looks_back = operation.params.keeps_ledger && !self.cache.has_imported(target.id);
         let mut progress = Progress::new(target, operation);
         (progress.looks_back, progress.interruptions) =
             (looks_back.into(), self.status.interruptions());
@@ -268,7 +268,7 @@ impl Outbox {
                 self.backlog(|backlog| backlog.start_next(id, self.sender, self.clock.now()));
             let is_taken = next.map(|(target, mut operation, mut settling)| {
                 if operation.action == Action::Merge {
-                    let answer = self.cache.look(id, |entry| entry.last_answer.clone()).flatten();
+                    let answer = self.cache.peek(id, |entry| entry.last_answer.clone()).flatten();
                     operation.params =
                         answer.as_ref().map_or(operation.params, |it| it.params(operation.params));
                     operation.params.keeps_ledger = false;
@@ -292,9 +292,9 @@ impl Outbox {
         self.store.settle(charge);
         if !progress.is_taken() {
             self.is_wrapped.store(true, SeqCst);
-            let held_up = Some((progress.clone(), Instant::now()));
+            let unaccepted = Some((progress.clone(), Instant::now()));
             self.backlog(|backlog| {
-                backlog.under_way(progress.target.id, number).map(|it| it.held_up = held_up)
+                backlog.under_way(progress.target.id, number).map(|it| it.unaccepted = unaccepted)
             });
             self.task.retry_later.notify_one();
         }
@@ -305,7 +305,7 @@ impl Outbox {
     /// holds. It may have dropped them.
     pub(in crate::remote) fn withdraw(&self, id: Id, is_due: impl Fn(Instant) -> bool) {
         if self.is_wrapped.load(SeqCst) {
-            self.backlog(|backlog| backlog.held_up(id, is_due))
+            self.backlog(|backlog| backlog.unaccepted(id, is_due))
                 .iter()
                 .for_each(|progress| progress.withdraw(self));
         }

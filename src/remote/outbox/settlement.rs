@@ -32,7 +32,7 @@ pub(crate) struct Settlement {
     /// The monotonic time of the first try that may have run.
     pub(super) in_doubt_since: Option<u64>,
     /// The try under way and when it began, if a store that wraps another has yet to pass it on.
-    pub(super) held_up: Option<(Arc<Progress>, Instant)>,
+    pub(super) unaccepted: Option<(Arc<Progress>, Instant)>,
     /// Whether it is a merge that is only sent to see whether the store has lost anything.
     pub(super) is_probe: bool,
     /// How many losses were found by the replies that led up to it, each calling for the next settlement.
@@ -70,7 +70,7 @@ impl Settlement {
             period_end,
             number: 0,
             in_doubt_since: None,
-            held_up: None,
+            unaccepted: None,
             is_probe: false,
             losses: 0,
         }

@@ -33,7 +33,7 @@ impl Outbox {
     pub(crate) fn claim_thresholds(self: &Arc<Self>, id: Id, target: impl Fn() -> Target) {
         let claims = self
             .cache
-            .look(id, |entry| entry.last_answer.as_ref().map(|answer| self.claims(answer)));
+            .peek(id, |entry| entry.last_answer.as_ref().map(|answer| self.claims(answer)));
         for claim in claims.flatten().unwrap_or_default() {
             self.send(&target(), claim);
             self.tell_thresholds();

@@ -244,7 +244,7 @@ local function merge_one(params, extras, ledger, blocked, known)
       spent, left = max(had.spent + spent - spent_before, 0), extras:grant_left() + left - left_before
       local they_spent = select(3, standing(known.ledger, params, {}))
       local kept = min(max(left, 0), extras:grant_left() + grant + they_spent)
-      -- What they paid from the grant may leave the key's own quota to pay for others.
+      -- What the snapshot paid from the grant may push other charges onto the key's own quota.
       known.cost = known.cost + they_spent
       counted = counted - (left - kept)
       extras.grant = spent + kept > 0 and
