@@ -205,7 +205,8 @@ impl<A: AlgorithmState> KeyState<A> {
             || action == Action::Take && result.allowed)
             && ledger.periods[own].apply(params);
         let changed = ran || recovered || is_recorded || entered == Entered::Moved;
-        if !changed && entered == Entered::Made {
+        // A request that is confirmed after its day must not start the next, which takes in a longer period's usage.
+        if entered == Entered::Made && (!changed || action == Action::Confirm && own > 0) {
             ledger.periods.remove(own);
         }
         (result, changed)

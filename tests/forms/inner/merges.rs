@@ -205,3 +205,14 @@ fn a_log_that_takes_over_under_a_day_keeps_what_the_week_has_used() {
         assert_eq!(pair.remaining(params(Kind::Log, "20/week")), 14, "{action:?}");
     }
 }
+
+#[test]
+fn a_request_that_is_confirmed_after_its_day_starts_no_period() {
+    let (mut pair, [day, week]) =
+        (Pair::new(), ["10/day", "20/week"].map(|it| params(Kind::Fixed, it)));
+    pair.doing(day, Action::Take, 5);
+    pair.now += 86_400 * SECOND;
+    pair.doing(week, Action::Take, 1);
+    let ledger = pair.doing(day, Action::Confirm, 5).lua.1.ledger.unwrap();
+    assert_eq!(ledger.periods.iter().map(|it| it.width).collect::<Vec<_>>(), [week.width()]);
+}

@@ -150,7 +150,8 @@ local function apply(operation, index, action, times, may_hold_back)
   end
 
   local value, ttl, packed_ledger, keep_until
-  if is_new_period and not changed then
+  -- A request that is confirmed after its day must not start the next, which would take in a longer period's usage.
+  if is_new_period and (not changed or action == 'confirm' and ledger[2]) then
     table.remove(ledger)
   end
   -- A bucket or a log would convert to less at a later time, so no node may see a ledger that was not stored.
