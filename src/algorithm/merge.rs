@@ -60,7 +60,7 @@ impl<A: AlgorithmState> KeyState<A> {
                     let left = extras.grant.left() as i64 + rise(|it| it.grant_left);
                     let they_spent = theirs.standing().grant_spent;
                     let kept = left.clamp(0, (extras.grant.left() + grant + they_spent) as i64);
-                    // What they paid from the grant may leave the key's own quota to pay for others.
+                    // What the snapshot paid from the grant may push other charges onto the key's own quota.
                     charges[1].cost += they_spent;
                     counted -= left - kept;
                     let until = extras.grant.until.max(grant_until);
@@ -68,6 +68,14 @@ impl<A: AlgorithmState> KeyState<A> {
                         0 => Grant::default(),
                         given => Grant { given: given as u64, spent: spent as u64, from: 0, until },
                     };
+                }
+                if known.is_import {
+                    // Another algorithm has no debt of its own to bring, only a count and its age.
+                    charges[1].cost = counted.max(0) as u64;
+                    // What only a longer period has gained is read from the ledger when that is next used.
+                    if raised && !(1..params.width()).contains(&ours.last_width) {
+                        ours.last_width = params.width();
+                    }
                 }
                 self.algorithm.backdate_up_to(params, charges, counted.max(0) as u64, now);
                 let refunded = PastCharge { cost: (-counted).max(0) as u64, age: 0 };
@@ -85,8 +93,8 @@ impl<A: AlgorithmState> KeyState<A> {
                 self.algorithm.raise(params, charges, now) || adds_grant
             }
         };
-        // What was pending before the loss may have been settled since. Too much of it only puts off a
-        // block, but would hold a threshold back for good.
+        // What was pending before the loss may have been settled since. Restoring too much would only put off a
+        // block, but could hold a threshold back, so a metered key forgets it.
         if raised && params.is_metered {
             extras.pending = Default::default();
         } else if raised && snapshot.pending > 0 {

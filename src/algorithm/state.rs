@@ -9,7 +9,7 @@ use super::{
     key_state::KeyState,
     ledger::Ledger,
     log::Log,
-    operation::{Action, OpResult, Operation, PastCharge},
+    operation::{Action, OpResult, Operation},
     params::{Kind, Params},
     slots::Slots,
     snapshot::{Known, Snapshot},
@@ -64,9 +64,9 @@ impl State {
 
     /// The state that a store described with `snapshot`.
     pub(crate) fn from_snapshot(kind: Kind, snapshot: &Snapshot) -> Self {
-        let Snapshot { at, width, usage, blocked_for, grant, grant_for, pending, blocks, .. } =
+        let Snapshot { width, usage, blocked_for, grant, grant_for, pending, blocks, .. } =
             *snapshot;
-        let (mut state, now) = (Self::new(kind), at.min(1 << 52) * 1_000);
+        let (mut state, now) = (Self::new(kind), snapshot.nanos());
         each!(&mut state, key_state => {
             (key_state.stamp, key_state.blocked) = (now, blocked_for);
             key_state.algorithm = AlgorithmState::from_usage(width.saturating_mul(1_000), usage, now);
@@ -171,7 +171,7 @@ impl State {
         self.export(params, now, 0).snapshot.ledger.map(|ledger| *ledger).unwrap_or_default()
     }
 
-    /// The state without its extras, and those.
+    /// The state without its extras, and the extras if it has any.
     pub(super) fn parts(&self) -> (&Self, Option<&Extras>) {
         match self {
             Self::Extended(extended) => (&extended.0, Some(&extended.1)),
@@ -242,11 +242,7 @@ impl State {
             ledger: Some(Box::new(extras.ledger.clone().unwrap_or_else(own))),
             ..Snapshot::default()
         };
-        Known {
-            snapshot,
-            charges: [PastCharge::default(), PastCharge { cost: MAX_COUNT, age: 0 }],
-            is_import: true,
-        }
+        Known { snapshot, charges: Default::default(), is_import: true }
     }
 
     /// Fills in what is left of a state that is up to date.

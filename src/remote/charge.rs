@@ -8,7 +8,7 @@
 //! | --- | --- |
 //! | spent | a refund of what was not kept, or a late charge of what was kept on top |
 //! | refused, or not run | what was kept, as a write-back |
-//! | in doubt | nothing for the first cost, which is logged; it counts once at most |
+//! | in doubt | no charge or refund of the first cost, which is logged; it counts once at most |
 //!
 //! The outbox sends those until they are answered. A slot is released in place of all that; see [`SharedSlot`].
 
@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     algorithm::{Action, Kind, Operation, Past, Ticket},
-    clock::{Now, serial},
+    clock::Now,
     store::{Charge, Outcome, Progress},
 };
 
@@ -67,11 +67,7 @@ impl Payment {
         if charge.operation.params.kind == Kind::Slots {
             return Self::Slot(SharedSlot::granted_alone(outbox, charge, at.monotonic).into());
         }
-        let past = Past {
-            age: 0,
-            at: if outbox.cache.knows_time() { ticket.at } else { 0 },
-            lineage: serial(),
-        };
+        let past = outbox.cache.charged_at(ticket.at);
         Self::Alone(Box::new(Alone { charge, at, past, prior_debt, owed: Some(owed) }))
     }
 
@@ -94,7 +90,7 @@ impl Payment {
         }
     }
 
-    /// Ends a charge that is no lease's, of which `kept` stays. That may be more than was charged.
+    /// Ends a charge that was not paid from a lease, of which `kept` stays. That may be more than was charged.
     pub(super) fn settle(self, outbox: &Arc<Outbox>, ticket: Ticket, kept: u64) {
         let charge = match &self {
             Self::Store(charge) => charge.progress().clone(),
@@ -109,16 +105,12 @@ impl Payment {
             outbox.cache.edit(target.id, now, |entry, time| {
                 for change in operation.settlements(ticket, kept) {
                     // The cached state is made from an answer, which keeps no entries for a ticket to name.
-                    let age = (time.store / 1_000).saturating_sub(ticket.at) * 1_000;
-                    let is_refund = matches!(change.action, Action::Refund(_));
-                    entry.amend(
-                        &if is_refund {
-                            change.with(Action::Uncharge(ticket.past(age)))
-                        } else {
-                            change
-                        },
-                        time,
-                    );
+                    let age = ticket.age(time.store);
+                    let change = match change.action {
+                        Action::Refund(_) => change.with(Action::Uncharge(ticket.past(age))),
+                        _ => change,
+                    };
+                    entry.amend(&change, time);
                 }
             });
         }
@@ -162,11 +154,15 @@ impl Alone {
                         .for_each(|change| outbox.keep(target, Settlement::new(change, now)));
                 }
                 Outcome::Refused | Outcome::NotRun => self.write_back(&outbox, kept),
-                Outcome::InDoubt => outbox.give_up(
-                    target,
-                    Miscount { missing: kept, excess: cost - kept },
-                    "reply_lost",
-                ),
+                Outcome::InDoubt => {
+                    let miscount = Miscount { missing: kept, excess: cost - kept };
+                    outbox.give_up(target, miscount, "reply_lost");
+                    // If the charge was made, it would stay pending and hold back a threshold or a block. If not,
+                    // no more counts as settled than has run.
+                    if operation.params.counts_responses {
+                        self.keep(&outbox, Action::Confirm, kept, now);
+                    }
+                }
                 Outcome::Rejected => {}
             }
         });
@@ -183,7 +179,7 @@ pub(super) fn abandon(outbox: &Arc<Outbox>, charge: &Charge, at: Now) {
         _ => {
             charge.counted_alone.store(true, Relaxed);
             // The cache may have this charge, and must not refuse by it.
-            outbox.cache.edit_if(charge.target.id, |_| true, |entry| entry.ask_at = None);
+            outbox.cache.edit_known(charge.target.id, |entry| entry.ask_at = None);
             let owed = Some(outbox.owe(&charge.target));
             Box::new(Alone { charge, at, past: Past::default(), prior_debt: 0, owed })
                 .settle(outbox, 0);

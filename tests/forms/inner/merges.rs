@@ -156,3 +156,63 @@ fn any_number_of_losses_counts_nothing_twice() {
     }
     assert_eq!(pair.remaining(thousand), 690);
 }
+
+#[test]
+fn a_bucket_drains_once_however_many_merges_restore_it() {
+    // A token drains in 100 s.
+    let (mut pair, quota) = (Pair::new(), params(Kind::Token, "864/day"));
+    let answers = [10; 4].map(|cost| pair.doing(quota, Action::Take, cost));
+    pair.lose_data();
+    pair.now += 500 * SECOND;
+    answers.iter().for_each(|known| _ = pair.merged(quota, known));
+    assert_eq!(pair.remaining(quota), 864 - 40 + 5);
+}
+
+#[test]
+fn refunds_in_any_order_give_back_a_grant_and_the_quota_beside_it() {
+    let mut pair = Pair::new();
+    let [slow, fast] = ["10/day", "20/day"]
+        .map(|quota| Params { several_periods: true, ..params(Kind::Token, quota) });
+    pair.doing(slow, Action::Grant, 3);
+    let from_grant = pair.doing(fast, Action::Take, 3);
+    let from_quota = pair.doing(slow, Action::Take, 3);
+    pair.now += SECOND;
+    pair.settled(Operation::new(slow, Action::Take, 3), Action::Refund, &from_quota);
+    pair.settled(Operation::new(fast, Action::Take, 3), Action::Refund, &from_grant);
+    assert_eq!(pair.remaining(slow), 13);
+}
+
+#[test]
+fn a_longer_period_does_not_count_again_what_a_grant_has_paid() {
+    let mut pair = Pair::new();
+    let [day, week] = ["10/day", "20/week"]
+        .map(|quota| Params { several_periods: true, ..params(Kind::Log, quota) });
+    let before_grant = pair.doing(day, Action::Take, 2);
+    pair.now += SECOND;
+    pair.doing(day, Action::Grant, 8);
+    pair.doing(day, Action::Take, 3);
+    pair.settled(Operation::new(day, Action::Take, 2), Action::Refund, &before_grant);
+    assert_eq!(pair.remaining(week), 20 + 8 - 3);
+}
+
+#[test]
+fn a_log_that_takes_over_under_a_day_keeps_what_the_week_has_used() {
+    let mut pair = Pair::new();
+    for action in [Action::Take, Action::Backdate(Past::default())] {
+        pair.clear();
+        pair.doing(params(Kind::Sliding, "20/week"), Action::Take, 5);
+        pair.taken_over(Operation::new(params(Kind::Log, "10/day"), action, 1));
+        assert_eq!(pair.remaining(params(Kind::Log, "20/week")), 14, "{action:?}");
+    }
+}
+
+#[test]
+fn a_request_that_is_confirmed_after_its_day_starts_no_period() {
+    let (mut pair, [day, week]) =
+        (Pair::new(), ["10/day", "20/week"].map(|it| params(Kind::Fixed, it)));
+    pair.doing(day, Action::Take, 5);
+    pair.now += 86_400 * SECOND;
+    pair.doing(week, Action::Take, 1);
+    let ledger = pair.doing(day, Action::Confirm, 5).lua.1.ledger.unwrap();
+    assert_eq!(ledger.periods.iter().map(|it| it.width).collect::<Vec<_>>(), [week.width()]);
+}

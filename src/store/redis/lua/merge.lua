@@ -86,7 +86,7 @@ local function export(algorithm, index, params)
     ledger = ledger or Merge.to_ledger(algorithm, params, stamp, require('extras').load(nil, trailer)),
     is_import = true, at = stamp, blocked_for = blocked, pending = 0, blocks = 0, lifted = 0, seen = 1,
     grant = MAX_COUNT, grant_for = (select(2, Ledger.window_at(params, now)) - stamp) * 1000,
-    older_cost = 0, older_age = 0, cost = MAX_COUNT, age = 0,
+    older_cost = 0, older_age = 0, cost = 0, age = 0,
   }
 end
 
@@ -95,7 +95,7 @@ function Merge.gather(operation, index)
   local rare, all = operation.rare, {}
   if operation.action == 'merge' then
     local known = { ledger = rare.ledger ~= '' and require('ledger').read(rare.ledger) }
-    known.at, known.width, known.blocked_for, known.grant, known.grant_for, known.pending, known.blocks, known.lifted,
+    known.at, known.blocked_for, known.grant, known.grant_for, known.pending, known.blocks, known.lifted,
       known.seen, known.older_cost, known.older_age, known.cost, known.age = unpack(rare.arguments)
     all[1] = known
   end
@@ -244,14 +244,19 @@ local function merge_one(params, extras, ledger, blocked, known)
       spent, left = max(had.spent + spent - spent_before, 0), extras:grant_left() + left - left_before
       local they_spent = select(3, standing(known.ledger, params, {}))
       local kept = min(max(left, 0), extras:grant_left() + grant + they_spent)
-      -- What they paid from the grant may leave the key's own quota to pay for others.
+      -- What the snapshot paid from the grant may push other charges onto the key's own quota.
       known.cost = known.cost + they_spent
       counted = counted - (left - kept)
       extras.grant = spent + kept > 0 and
         { given = spent + kept, spent = spent, from = 0, ends = max(had.ends, grant_ends) } or nil
     end
-    algorithm.backdate(params, min(known.cost, max(counted, 0)), age)
-    algorithm.backdate(params, min(known.older_cost, max(counted - known.cost, 0)), older_age)
+    if raised and known.is_import and not (ledger.last_width > 0 and ledger.last_width < params.width) then
+      -- What only a longer period has gained is read from the ledger when that is next used.
+      ledger.last_width = params.width
+    end
+    -- Another algorithm has no debt of its own to bring, only a count and its age.
+    local most = max(counted, 0)
+    algorithm.backdate_up_to(params, known.older_cost, older_age, known.is_import and most or known.cost, age, most)
     algorithm.uncharge(params, max(-counted, 0), 0)
   elseif known.seen > extras.order.reset then
     -- A grant that is there may have been spent since.
