@@ -21,6 +21,8 @@ pub(crate) struct Reply {
     pub snapshot: Option<Snapshot>,
     /// How many such charges the snapshot is the first to include. It is 0 for a settlement that had run before.
     pub times: u64,
+    /// How many of those, this one aside, the node has already counted by itself.
+    pub others_counted_alone: u64,
 }
 
 /// One result for each charge of a call, in order.

@@ -43,5 +43,13 @@ pub(super) fn apply(
     if state.record_name(|| charge.name()) {
         idle_at = Some(state.idle_at(&operation.params));
     }
-    (Reply { result, snapshot: Some(state.snapshot(&operation.params, now)), times: 1 }, idle_at)
+    (
+        Reply {
+            result,
+            snapshot: Some(state.snapshot(&operation.params, now)),
+            times: 1,
+            ..Reply::default()
+        },
+        idle_at,
+    )
 }

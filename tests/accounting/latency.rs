@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::{future::join_all, poll};
 use tower_quota::{ManualClock, RedisStore};
 
 use crate::{
@@ -110,6 +110,42 @@ async fn a_flood_at_a_distance_admits_exactly_a_daily_quota() {
     node.stored().await;
     assert!(passed <= 20_000, "{passed}");
     assert_eq!(passed + node.admits(100).await, 20_000);
+}
+
+/// Equal charges go to Redis as one. The node must add to its own count just those that it has not counted yet.
+#[tokio::test]
+async fn charges_that_share_an_answer_each_count_once_in_the_next_outage() {
+    for given_up in [0, 5] {
+        let link = Link::with_round_trip(0);
+        let node = link.node("limit = '100/day'").await;
+        let limiter = node.limiter();
+        limiter.check("192.0.2.1").await.unwrap().refund();
+        node.0.handle().flush().await.unwrap();
+        // While this request runs, the node keeps a count of its own beside the store's answers.
+        link.proxy.stall();
+        let _running = limiter.check("192.0.2.1").await.unwrap();
+        link.proxy.resume();
+        eventually("the store", async || limiter.try_peek("192.0.2.1").await.is_ok()).await;
+
+        link.proxy.stall();
+        let mut checks: Vec<_> = (0..10).map(|_| Box::pin(limiter.check("192.0.2.1"))).collect();
+        for check in &mut checks {
+            assert!(poll!(check).is_pending());
+        }
+        for _ in 0..20 {
+            tokio::task::yield_now().await;
+        }
+        drop(checks.remove(given_up));
+        link.proxy.resume();
+        assert!(join_all(checks).await.iter().all(Result::is_ok));
+
+        link.proxy.cut();
+        let mut passed = 0;
+        while limiter.check("192.0.2.1").await.is_ok() {
+            passed += 1;
+        }
+        assert_eq!(passed, 90, "the caller of charge {given_up} gave up");
+    }
 }
 
 #[tokio::test]

@@ -223,7 +223,7 @@ impl Cache {
     pub(crate) fn record(
         &self,
         charge: &Progress,
-        Reply { result, snapshot, .. }: Reply,
+        Reply { result, snapshot, others_counted_alone, .. }: Reply,
         applied: u64,
         outbox_view: OutboxView<impl FnOnce() -> bool, impl FnOnce() -> bool>,
     ) -> Option<Loss> {
@@ -279,8 +279,10 @@ impl Cache {
                 local
                     .state
                     .set_block(blocked_for.max(local.state.blocked_for(time.store)), time.store);
-                if is_take && applied > 0 && !charge.counted_alone.load(Relaxed) {
-                    entry.amend(&Operation::new(operation.params, Action::Force, applied), time);
+                let counted = others_counted_alone + u64::from(charge.counted_alone.load(Relaxed));
+                let uncounted = applied.saturating_sub(operation.cost.saturating_mul(counted));
+                if is_take && uncounted > 0 {
+                    entry.amend(&Operation::new(operation.params, Action::Force, uncounted), time);
                 }
             } else {
                 entry.local = None;

@@ -73,7 +73,7 @@ impl Transport for Link {
         self.0.lock().ran.extend(charges().map(|charge| (charge.key().clone(), charge.cost())));
         self.call(charges().count()).await;
         let result = OpResult { allowed: true, ..OpResult::default() };
-        let reply = || Ok(Reply { result, snapshot: None, times: 1 });
+        let reply = || Ok(Reply { result, snapshot: None, times: 1, ..Reply::default() });
         jobs.iter_mut().for_each(|job| job.finish(job.charges().iter().map(|_| reply()).collect()));
         Ok(())
     }

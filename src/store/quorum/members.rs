@@ -73,7 +73,7 @@ pub(super) fn end(call: &[Charge], votes: &[Vote]) -> Answers {
     let reply = |answer: Answer| {
         let blocked_for = if answer.result.blocked { answer.result.next } else { 0 };
         let snapshot = Snapshot { at: answer.at, blocked_for, ..Snapshot::default() };
-        Reply { result: answer.result, snapshot: Some(snapshot), times: 1 }
+        Reply { result: answer.result, snapshot: Some(snapshot), times: 1, ..Reply::default() }
     };
     Charge::end(call, votes.iter().map(|vote| vote.map(reply)).collect())
 }

@@ -3,7 +3,7 @@
 //! `ARGV[1]` is where its runs start, a serial, the operations and params that they refer to, and then the runs. A run is
 //! jobs in a row that do the same to keys which lie evenly spaced in `KEYS`. `ARGV[2]` is a manual clock's time.
 
-use std::ops::Range;
+use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
 use bytes::BufMut;
 use hashbrown::HashTable;
@@ -258,11 +258,18 @@ impl Call {
     /// Each job's answers, unless `reply` is not the reply to this call. `jobs` are those given to `new`.
     pub(crate) fn answers<'a>(
         &self,
-        jobs: impl ExactSizeIterator<Item = &'a [Charge]>,
+        jobs: impl ExactSizeIterator<Item = &'a [Charge]> + Clone,
         reply: &[u8],
     ) -> Option<Vec<Replies>> {
         let asked = |entry: &Entry| (&self.task(entry).operation, entry.times);
         let mut rows = reply::rows(reply, self.entries.iter().map(asked))?;
+        for (charges, place) in jobs.clone().zip(&self.places).filter(|(_, place)| place.turn > 0) {
+            if charges[0].progress().counted_alone.load(Relaxed)
+                && let Ok(row) = &mut rows[place.entry]
+            {
+                row.note_counted_alone(place.turn);
+            }
+        }
         let answers = jobs.zip(&self.places).map(|(charges, place)| {
             let rows = charges.iter().zip(&mut rows[place.entry..]);
             rows.map(|(charge, row)| reply::answer(row, charge.operation(), place.turn)).collect()

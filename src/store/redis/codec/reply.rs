@@ -32,6 +32,8 @@ const BLOCK_STARTED: u8 = 32;
 pub(super) struct Row {
     /// How many of the merged charges passed.
     passes: u64,
+    /// How many of those after the first the node has already counted by itself.
+    others_counted_alone: u64,
     /// As the first that was refused sees it, or else the last that passed.
     result: OpResult,
     /// The same for those that passed before one was refused.
@@ -39,6 +41,13 @@ pub(super) struct Row {
     /// The first of the merged charges takes it.
     snapshot: Option<Snapshot>,
     had_run: bool,
+}
+
+impl Row {
+    /// Notes that the node has counted the charge at `turn` by itself.
+    pub(super) fn note_counted_alone(&mut self, turn: u64) {
+        self.others_counted_alone += u64::from((1..self.passes).contains(&turn));
+    }
 }
 
 /// Whether each of several such operations can be told its own answer from their one row.
@@ -119,7 +128,8 @@ fn row(reply: &mut &[u8], status: u8, operation: &Operation, times: u64) -> Opti
         (snapshot.usage, snapshot.grant, snapshot.grant_for) = Default::default();
     }
     snapshot.ledger = ledger;
-    Some(Row { passes, result, passed, snapshot: Some(snapshot), had_run: flags & HAD_RUN != 0 })
+    let (snapshot, had_run) = (Some(snapshot), flags & HAD_RUN != 0);
+    Some(Row { passes, others_counted_alone: 0, result, passed, snapshot, had_run })
 }
 
 /// No number of the script's is above 2^62. The bound keeps a garbled reply from overflowing a sum.
@@ -158,5 +168,10 @@ pub(super) fn answer(
             result.remaining.saturating_add((row.passes - turn - 1).saturating_mul(operation.cost));
     }
     let times = if can_merge(operation) { row.passes } else { (!row.had_run).into() };
-    Ok(Reply { result, snapshot: row.snapshot.take(), times })
+    Ok(Reply {
+        result,
+        snapshot: row.snapshot.take(),
+        times,
+        others_counted_alone: row.others_counted_alone,
+    })
 }
