@@ -186,6 +186,16 @@ async fn a_pause_of_the_process_fails_no_listing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_pause_of_the_process_fails_no_flush() {
+    let database = Database::new();
+    let limiter = hundred(database.store());
+    database.data().troubles.extend([Trouble::Paused; 2]);
+    limiter.charge("ann", 1);
+    assert_eq!(limiter.flush().await, Ok(()));
+    assert!(database.data().troubles.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_value_that_is_not_ours_is_left_alone_and_spoils_no_other_key() {
     let database = Database::new();
     _ = hundred(database.store()).check("ann").await.unwrap();

@@ -18,7 +18,7 @@ use super::{
     sender::{Outbox, Round},
     task::{MAX_UNDER_WAY, Next, RETRY_EVERY, Work},
 };
-use crate::{store::StoreError, table::Id};
+use crate::{clock::timeout_unless_paused, store::StoreError, table::Id};
 
 /// The keys in a sample, besides the latest ones. It is enough to meet each server of a large cluster.
 const SAMPLE: usize = 256;
@@ -47,7 +47,8 @@ impl Outbox {
                 // Outside a runtime there is no timer.
                 return match runtime::Handle::try_current() {
                     Ok(_) => {
-                        let flushed = timeout(FLUSH_TIMEOUT, self.store.flush()).await;
+                        let flushed =
+                            timeout_unless_paused(FLUSH_TIMEOUT, self.store.flush()).await;
                         flushed.unwrap_or(Err(StoreError::Unavailable))
                     }
                     Err(_) => Ok(()),
@@ -65,7 +66,8 @@ impl Outbox {
             }
             let start = Instant::now();
             _ = timeout(RETRY_EVERY, changed).await;
-            stalled += start.elapsed();
+            // Any longer wait was a pause of this process, for which the store is not to blame.
+            stalled += start.elapsed().min(RETRY_EVERY);
         }
     }
 
