@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     clock::{MILLISECOND, SECOND},
-    telemetry::{self, Counter, Gauge},
+    telemetry::{self, Counter, Gauge, Throttle},
 };
 
 /// The default cap on one rule's keys.
@@ -78,7 +78,7 @@ pub(crate) struct Stripes<C: Cell> {
     /// The sum of the keys' weights. It changes only under the lock of the stripe that changed.
     weight: CachePadded<AtomicUsize>,
     rule: Arc<str>,
-    next_warning: AtomicU64,
+    warning: Throttle,
     keys: Gauge,
     keys_max: Gauge,
     evicted: Counter,
@@ -95,7 +95,7 @@ impl<C: Cell> Stripes<C> {
             resting_since: u64::MAX.into(),
             weight: CachePadded::default(),
             rule: rule.clone(),
-            next_warning: 0.into(),
+            warning: Throttle::default(),
             keys: Gauge::of_rule(telemetry::KEYS, rule),
             keys_max: Gauge::of_rule(telemetry::KEYS_MAX, rule),
             evicted: Counter::of_rule(telemetry::KEYS_EVICTED, rule),
@@ -260,9 +260,7 @@ impl<C: Cell> Stripes<C> {
     }
 
     fn warn_of_dropped_block(&self, now: u64) {
-        let due =
-            |next: u64| (now >= next || next - now > 2 * WARN_EVERY).then_some(now + WARN_EVERY);
-        if self.next_warning.fetch_update(Relaxed, Relaxed, due).is_ok() {
+        if self.warning.allows(now, WARN_EVERY) {
             tracing::warn!(
                 rule = &*self.rule,
                 max_keys = self.cap.load(Relaxed),

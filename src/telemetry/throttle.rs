@@ -12,9 +12,10 @@ pub(crate) const WARN_EVERY: u64 = 30 * SECOND;
 pub(crate) struct Throttle(AtomicU64);
 
 impl Throttle {
-    /// True at most once in each `interval`. Both numbers are nanoseconds, and `now` is on a monotonic clock.
+    /// True at most once in each `interval`. Both numbers are nanoseconds. A clock that steps far back starts afresh.
     #[inline]
     pub(crate) fn allows(&self, now: u64, interval: u64) -> bool {
-        self.0.fetch_update(Relaxed, Relaxed, |due| (now >= due).then_some(now + interval)).is_ok()
+        let is_due = |due: u64| now >= due || due - now > 2 * interval;
+        self.0.fetch_update(Relaxed, Relaxed, |due| is_due(due).then_some(now + interval)).is_ok()
     }
 }

@@ -1,17 +1,11 @@
 //! Counts and logs the charges and settlements after which a count may be off.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use crate::{
-    clock::SECOND,
     key::Key,
-    telemetry::{self, Counter},
+    telemetry::{self, Counter, Throttle, WARN_EVERY},
 };
-
-const WARN_EVERY: u64 = 30 * SECOND;
 
 /// The most by which a key's count in the store is off, for want of one settlement.
 #[derive(Debug, Clone, Copy, Default)]
@@ -25,12 +19,12 @@ pub(crate) struct Miscount {
 #[derive(Debug)]
 pub(super) struct Doubts {
     rule: Arc<str>,
-    next_warning: AtomicU64,
+    warning: Throttle,
 }
 
 impl Doubts {
     pub(super) fn new(rule: Arc<str>) -> Self {
-        Self { rule, next_warning: 0.into() }
+        Self { rule, warning: Throttle::default() }
     }
 
     /// This line is for those who bill by the counts, and must correct them.
@@ -50,8 +44,7 @@ impl Doubts {
         let rule = &self.rule;
         Counter::new(telemetry::SETTLEMENTS_DROPPED, &[("rule", rule), ("cause", &cause.into())])
             .count(count as u64);
-        let postpone = |due| (now >= due).then_some(now + WARN_EVERY);
-        if self.next_warning.fetch_update(Relaxed, Relaxed, postpone).is_ok() {
+        if self.warning.allows(now, WARN_EVERY) {
             tracing::warn!(
                 ?rule,
                 cause,
