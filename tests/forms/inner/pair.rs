@@ -120,7 +120,7 @@ impl Pair {
     fn job_in_rust(&mut self, job: &[Charge]) -> Vec<(OpResult, Snapshot)> {
         let replies = run::all_or_none(job, |index, operation| {
             let (result, snapshot) = self.in_rust(&job[index], operation.action);
-            Ok(Reply { result, snapshot: Some(snapshot), times: 1 })
+            Ok(Reply { result, snapshot: Some(snapshot), times: 1, ..Reply::default() })
         });
         replies.into_iter().flatten().map(heard).collect()
     }
