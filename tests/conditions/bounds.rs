@@ -42,10 +42,13 @@ fn within_a_gigabyte(name: &str, test: impl FnOnce() + Send) {
     let mut again = Command::new("sh");
     again.args(["-c", "ulimit -v 1048576 && exec \"$0\" --exact \"$1\" --nocapture"]);
     again.arg(env::current_exe().unwrap()).arg(format!("bounds::{name}"));
+    // A server that outlived a crash would keep a pipe open, so the output goes to a file.
+    let (log, path) = tempfile::NamedTempFile::new().unwrap().into_parts();
+    again.stdout(log.try_clone().unwrap()).stderr(log);
     // Glibc would reserve 64 MB of address space for each thread.
-    let output = again.env("WITHIN_A_GIGABYTE", "1").env("MALLOC_ARENA_MAX", "1").output().unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    let status = again.env("WITHIN_A_GIGABYTE", "1").env("MALLOC_ARENA_MAX", "1").status().unwrap();
+    let text = fs::read_to_string(path).unwrap();
+    assert!(status.success() && text.contains("1 passed"), "{text}");
 }
 
 #[test]

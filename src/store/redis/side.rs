@@ -33,7 +33,8 @@ impl SideClient {
         settings: &Settings,
         pipeline: &Pipeline,
     ) -> Result<Vec<Value>, Fault> {
-        self.run(Connection::open(settings, &self.endpoint), settings, pipeline).await
+        // Connecting is a future of some kilobytes, which each caller's future would hold several times.
+        self.run(Box::pin(Connection::open(settings, &self.endpoint)), settings, pipeline).await
     }
 
     /// Runs `pipeline` on the idle connection, or else on the one that `open` makes.
