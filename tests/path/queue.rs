@@ -269,7 +269,11 @@ async fn waiters_on_two_nodes_pass_once_each_and_never_early(rig: Rig) {
     }));
     let ticks = async {
         loop {
-            tokio::time::sleep(millis(5)).await;
+            // A call carries the manual clock's time. If a later one overtook it, the store's clock would step back.
+            // So the clock stands until each waiter's call has had a round trip.
+            for node in nodes.iter().cycle().take(16) {
+                node.try_peek("bob").await.unwrap();
+            }
             rig.clock.next_wake().into_iter().for_each(|time| rig.clock.advance(time));
         }
     };
