@@ -49,8 +49,8 @@ pub(crate) struct RemoteCheck {
     renewals: u16,
     /// Whether the cache has let it go to the store.
     is_prechecked: bool,
-    /// The monotonic time and the outbox's count of divergences when it was sent.
-    asked: (u64, u64),
+    /// The monotonic time and the outbox's `agreement` when it was sent.
+    asked: (u64, Option<u64>),
     /// Why the store last failed to decide it, until the limiter has reported that.
     pub fell_back: Option<StoreError>,
     /// Whether only this node's share refuses it, so that it may wait.
@@ -201,7 +201,7 @@ impl RemoteCheck {
     #[inline]
     pub(crate) fn charge(&mut self, ask: &Ask<'_>) -> Charge {
         let outbox = &ask.remote.outbox;
-        self.asked = (ask.now.monotonic, outbox.divergences.load(SeqCst));
+        self.asked = (ask.now.monotonic, outbox.agreement());
         outbox.charge(ask.target(self.shard), ask.on_shard(self.shard))
     }
 
@@ -221,10 +221,10 @@ impl RemoteCheck {
         } else if !is_spent || operation.action != Action::Take {
             return Some(Decided::unpaid(result));
         }
-        // The store knew nothing of what this node has admitted by itself meanwhile, or has found to be lost. The
+        // The store knew nothing of what this node has admitted by itself and not written back, or has found to be lost. The
         // cache has that and this charge, so it must have room for both.
         let is_slot = operation.params.kind == Kind::Slots;
-        let has_diverged = outbox.divergences.load(SeqCst) != self.asked.1;
+        let has_diverged = Some(outbox.divergences.load(SeqCst)) != self.asked.1;
         let cached = (is_slot || has_diverged).then(|| {
             outbox.cache.edit(target.id, ask.now, |entry, time| {
                 let cached = entry.peek(&Operation { need: is_slot.into(), ..*operation }, time);

@@ -112,6 +112,26 @@ async fn a_flood_at_a_distance_admits_exactly_a_daily_quota() {
     assert_eq!(passed + node.admits(100).await, 20_000);
 }
 
+#[tokio::test]
+async fn requests_admitted_alone_count_while_they_run_although_redis_is_back() {
+    for fields in [
+        "limit = '10/day'; count = [200]",
+        "limit = '10/day'; count = [200]; block_for = '1m'",
+        "limit = '10/hour'; algorithm = 'sliding-log'; count = [200]",
+    ] {
+        let link = Link::with_round_trip(0);
+        let node = link.node(fields).await;
+        link.proxy.cut();
+        node.has_lost_the_store().await;
+        let running = join_all((0..6).map(|_| node.begin())).await;
+        link.proxy.resume();
+        eventually("the store", async || node.limiter().try_peek("192.0.2.1").await.is_ok()).await;
+        assert_eq!(node.admits(10).await, 4, "{fields}");
+        join_all(running.into_iter().map(|request| request.unwrap().end(200))).await;
+        assert_eq!(node.stored().await, 0, "{fields}");
+    }
+}
+
 /// Equal charges go to Redis as one. The node must add to its own count just those that it has not counted yet.
 #[tokio::test]
 async fn charges_that_share_an_answer_each_count_once_in_the_next_outage() {

@@ -55,6 +55,8 @@ pub(crate) struct Outbox {
     pub(super) is_wrapped: AtomicBool,
     /// Counts the times that the node knew more than the store: it admitted a request alone, or found a loss.
     pub(in crate::remote) divergences: AtomicU64,
+    /// The number of [`Owed`] guards.
+    owed: AtomicUsize,
     pub(super) recovery: Recovery,
     /// Counts the settlements that have ended, which is how a flush sees that the store takes them.
     pub(super) ended: AtomicU64,
@@ -109,6 +111,7 @@ impl Outbox {
             sending: Mutex::default(),
             is_wrapped: false.into(),
             divergences: 0.into(),
+            owed: 0.into(),
             recovery: Recovery { checked: status.interruptions().into(), ..Recovery::default() },
             ended: 0.into(),
             hearing: 0.into(),
@@ -185,7 +188,15 @@ impl Outbox {
         progress
     }
 
+    /// The count of divergences, unless a request that the node has admitted alone has yet to be written back. A call
+    /// may go by the store's answer alone if it began with a count here, and the count has not moved since.
+    #[inline]
+    pub(in crate::remote) fn agreement(&self) -> Option<u64> {
+        Some(self.divergences.load(SeqCst)).filter(|_| self.owed.load(SeqCst) == 0)
+    }
+
     pub(in crate::remote) fn owe(self: &Arc<Self>, target: &Target) -> Owed {
+        self.owed.fetch_add(1, SeqCst);
         self.backlog(|backlog| backlog.add_unresolved(target));
         Owed(self.clone(), target.id)
     }
@@ -352,6 +363,7 @@ impl Drop for Outbox {
 impl Drop for Owed {
     fn drop(&mut self) {
         self.0.backlog(|backlog| backlog.resolve(self.1));
+        self.0.owed.fetch_sub(1, SeqCst);
         self.0.changed.notify_waiters();
     }
 }
