@@ -104,7 +104,8 @@ impl Drop for Job {
 }
 
 /// A one-shot channel to a job's caller. It has two senders, the job and the worker's timeout, and the first
-/// to answer wins.
+/// to answer wins. But the server's answer replaces a timeout that the caller has yet to read: the node's cache has
+/// that charge by then, and a fallback would count it again.
 #[derive(Debug)]
 pub(super) struct Caller {
     charges: usize,
@@ -131,7 +132,7 @@ impl Caller {
 
     fn answer(&self, answers: Answers) {
         let mut mailbox = self.mailbox.lock();
-        if self.is_waiting() {
+        if self.is_waiting() || mailbox.0.is_some() && answers.iter().all(Result::is_ok) {
             self.leave();
             let (_, waker) = std::mem::replace(&mut *mailbox, (Some(answers), None));
             drop(mailbox);

@@ -284,3 +284,14 @@ async fn each_break_in_the_calls_is_one_interruption() {
         assert_eq!(rig.status.interruptions(), expected);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_replaces_a_timeout_that_its_caller_has_not_read() {
+    let rig = Rig::new(1, 0);
+    assert!(rig.check("ann").await.is_ok());
+    rig.link.stall(150 * MS);
+    let unread = rig.queue.charge(vec![charge("ann", 1)]);
+    assert_eq!(rig.check("bob").await.err(), Some(StoreError::Timeout));
+    sleep(100 * MS).await;
+    assert!(unread.await[0].is_ok());
+}
