@@ -93,9 +93,10 @@ impl Redis {
         self.try_run(words).unwrap()
     }
 
-    /// One field of `INFO`.
+    /// One field of `INFO`. A sentinel that changes a server's role cuts its clients off, so this asks twice if need be.
     pub fn info(&self, field: &str) -> Option<String> {
-        let info: String = self.run(&["INFO", "all"]);
+        let ask = || self.try_run::<String>(&["INFO", "all"]);
+        let info = ask().or_else(|_| ask()).unwrap();
         info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).map(str::to_owned)
     }
 
