@@ -49,8 +49,10 @@ pub(crate) struct RemoteCheck {
     renewals: u16,
     /// Whether the cache has let it go to the store.
     is_prechecked: bool,
-    /// The monotonic time and the outbox's `agreement` when it was sent.
-    asked: (u64, Option<u64>),
+    /// The monotonic time when it was sent.
+    asked_at: u64,
+    /// The outbox's count of divergences then. `None` if the store lacked a request that the node had admitted alone.
+    divergences_when_asked: Option<u64>,
     /// Why the store last failed to decide it, until the limiter has reported that.
     pub fell_back: Option<StoreError>,
     /// Whether only this node's share refuses it, so that it may wait.
@@ -201,7 +203,8 @@ impl RemoteCheck {
     #[inline]
     pub(crate) fn charge(&mut self, ask: &Ask<'_>) -> Charge {
         let outbox = &ask.remote.outbox;
-        self.asked = (ask.now.monotonic, outbox.agreement());
+        self.asked_at = ask.now.monotonic;
+        self.divergences_when_asked = outbox.divergences_unless_owed();
         outbox.charge(ask.target(self.shard), ask.on_shard(self.shard))
     }
 
@@ -224,7 +227,7 @@ impl RemoteCheck {
         // The store knew nothing of what this node has admitted by itself and not written back, or has found to be lost. The
         // cache has that and this charge, so it must have room for both.
         let is_slot = operation.params.kind == Kind::Slots;
-        let has_diverged = Some(outbox.divergences.load(SeqCst)) != self.asked.1;
+        let has_diverged = Some(outbox.divergences.load(SeqCst)) != self.divergences_when_asked;
         let cached = (is_slot || has_diverged).then(|| {
             outbox.cache.edit(target.id, ask.now, |entry, time| {
                 let cached = entry.peek(&Operation { need: is_slot.into(), ..*operation }, time);
@@ -246,7 +249,7 @@ impl RemoteCheck {
         }
         let payment = match is_slot {
             true => Payment::Slot(
-                SharedSlot::granted(outbox, progress.clone(), result.ticket, self.asked.0).into(),
+                SharedSlot::granted(outbox, progress.clone(), result.ticket, self.asked_at).into(),
             ),
             false => Payment::Store(charge.clone()),
         };

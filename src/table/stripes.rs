@@ -39,7 +39,7 @@ const POSITIONS: u64 = 1 << 16;
 /// before it will drop one that is blocked.
 const SAMPLES_A_CLASS: usize = 4;
 /// The least time between two warnings that blocks are being dropped.
-const WARN_EVERY: u64 = 60 * SECOND;
+const BLOCK_WARNING_EVERY: u64 = 60 * SECOND;
 
 /// Keeps what two threads write off each other's cache lines.
 #[derive(Debug, Default)]
@@ -260,7 +260,7 @@ impl<C: Cell> Stripes<C> {
     }
 
     fn warn_of_dropped_block(&self, now: u64) {
-        if self.warning.allows(now, WARN_EVERY) {
+        if self.warning.allows(now, BLOCK_WARNING_EVERY) {
             tracing::warn!(
                 rule = &*self.rule,
                 max_keys = self.cap.load(Relaxed),

@@ -55,7 +55,7 @@ pub(crate) struct Outbox {
     pub(super) is_wrapped: AtomicBool,
     /// Counts the times that the node knew more than the store: it admitted a request alone, or found a loss.
     pub(in crate::remote) divergences: AtomicU64,
-    /// The number of [`Owed`] guards.
+    /// The number of [`Owed`] guards that are alive, for all of the rule's keys.
     owed: AtomicUsize,
     pub(super) recovery: Recovery,
     /// Counts the settlements that have ended, which is how a flush sees that the store takes them.
@@ -191,7 +191,7 @@ impl Outbox {
     /// The count of divergences, unless a request that the node has admitted alone has yet to be written back. A call
     /// may go by the store's answer alone if it began with a count here, and the count has not moved since.
     #[inline]
-    pub(in crate::remote) fn agreement(&self) -> Option<u64> {
+    pub(in crate::remote) fn divergences_unless_owed(&self) -> Option<u64> {
         Some(self.divergences.load(SeqCst)).filter(|_| self.owed.load(SeqCst) == 0)
     }
 
