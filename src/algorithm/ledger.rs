@@ -349,6 +349,11 @@ impl Ledger {
         })
     }
 
+    /// The sum of what each period has used. A charge that counts in two periods is in it twice.
+    pub(super) fn used(&self) -> u64 {
+        self.periods.iter().map(Period::used).fold(0, u64::saturating_add)
+    }
+
     /// Whether a charge of this lineage came before the last reset. 0 stands for the present.
     pub(super) fn forgives(&self, lineage: u64) -> bool {
         (1..self.reset).contains(&lineage)
@@ -417,6 +422,19 @@ impl Ledger {
         self.periods[index] = longer;
     }
 
+    /// Raises the running period at `index`, which was lost in `lineage`, to what longer ones have counted since.
+    fn include_longer(&mut self, index: usize, lineage: u64) {
+        let mut shorter = std::mem::take(&mut self.periods[index]);
+        for longer in &self.periods {
+            let was_charged_before = (1..shorter.start).contains(&longer.charged_at);
+            if longer.width > shorter.width && longer.holds(shorter.start) && !was_charged_before {
+                let tallies = longer.tallies.iter().filter(|tally| tally.first > lineage);
+                shorter.join(&Period { tallies: tallies.copied().collect(), ..Period::default() });
+            }
+        }
+        self.periods[index] = shorter;
+    }
+
     /// Adds the periods that only `other` has, with none of its counts.
     pub(super) fn add_periods_of(&mut self, other: &Self, now: u64) {
         for theirs in other.periods.iter().filter(|period| period.keep_until > now) {
@@ -428,6 +446,9 @@ impl Ledger {
                     ..*theirs
                 });
                 self.include_shorter(self.periods.len() - 1);
+                if theirs.holds(now) {
+                    self.include_longer(self.periods.len() - 1, other.lineage);
+                }
             }
         }
     }

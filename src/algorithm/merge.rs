@@ -13,7 +13,7 @@ use super::{
     params::Params,
     snapshot::Known,
 };
-use crate::clock::MILLISECOND;
+use crate::clock::{MILLISECOND, serial};
 
 /// What `ledger` has under `params`. An import brings only the period that is running.
 fn standing(ledger: &mut Ledger, params: &Params, known: &Known, now: u64) -> Standing {
@@ -26,6 +26,14 @@ fn standing(ledger: &mut Ledger, params: &Params, known: &Known, now: u64) -> St
         ledger.periods.pop();
     }
     standing
+}
+
+/// Whether the key was reset under another algorithm after its block under this one, and not blocked there since.
+fn imports_later_reset(extras: &Extras, known: &Known) -> bool {
+    let (Some(ours), Some(theirs)) = (&extras.ledger, &known.snapshot.ledger) else { return false };
+    known.is_import
+        && known.snapshot.blocked_for == 0
+        && theirs.reset > ours.reset.max(extras.order.blocked)
 }
 
 impl<A: AlgorithmState> KeyState<A> {
@@ -45,6 +53,12 @@ impl<A: AlgorithmState> KeyState<A> {
         let grant_until = (snapshot.at.saturating_mul(1_000)).saturating_add(snapshot.grant_for);
         let grant = if grant_until > now { snapshot.grant } else { 0 };
 
+        if self.blocked > 0 && imports_later_reset(extras, known) {
+            // The block is lifted as of now, since nodes have seen it after the reset and would bring it back.
+            self.lift(params, extras, serial(), now);
+        }
+
+        let used_before = extras.ledger.as_ref().map_or(0, Ledger::used);
         let raised = match (&mut extras.ledger, &snapshot.ledger) {
             (Some(ours), Some(theirs)) if params.kind.is_window() => ours.join(theirs, now / 1_000),
             (Some(ours), Some(theirs)) => {
@@ -93,12 +107,13 @@ impl<A: AlgorithmState> KeyState<A> {
                 self.algorithm.raise(params, charges, now) || adds_grant
             }
         };
-        // What was pending before the loss may have been settled since. Restoring too much would only put off a
-        // block, but could hold a threshold back, so a metered key forgets it.
-        if raised && params.is_metered {
-            extras.pending = Default::default();
-        } else if raised && snapshot.pending > 0 {
-            extras.add_pending(snapshot.pending, now);
+        // Pending cost comes back although it may have been settled since: too much only puts off a block or a
+        // threshold, and too little starts one that was not earned. Many nodes know of the same cost, so a ledger
+        // takes no more of it than the usage that this merge has added.
+        let added = extras.ledger.as_ref().map(|ledger| ledger.used().saturating_sub(used_before));
+        let pending = snapshot.pending.min(added.unwrap_or(u64::MAX));
+        if raised && pending > 0 {
+            extras.add_pending(pending, now);
         }
         self.merge_block(params, extras, known, since, now) || raised
     }

@@ -51,7 +51,7 @@ impl Auditor {
         builder.store(server.audited()).build().unwrap()
     }
 
-    /// Checks the bills of a store that went back to an older copy, once no charge can be pending.
+    /// Checks the bills of a store that has lost data, once no charge can be pending.
     pub async fn audit_delayed(&self, scenario: &Scenario, server: &Server, ledger: &Ledger) {
         let layer = self.layer(server);
         for rule in &scenario.rules {
@@ -84,7 +84,7 @@ impl Auditor {
                 entry.missing += drift(rule, &entry);
                 entry.excess += drift(rule, &entry);
                 let has_cause = server.is_real() || network.has_unanswered_write(&client);
-                let may_delay = ledger.times("older copies") > 0;
+                let may_delay = entry.losses > 0;
                 check_bill(&limiter, rule, &client, ledger, has_cause, may_delay).await;
                 // What is owed from before a reset counts if it reaches a store that has lost the reset.
                 entry.excess += if entry.losses > 0 { entry.forgiven } else { 0 };

@@ -54,7 +54,7 @@ pub struct Mishaps {
     pub may_repeat: bool,
     /// A node has died, perhaps with a threshold that it had won.
     pub may_omit: bool,
-    /// The store has gone back to a copy in which a charge may be pending, and that has yet to expire.
+    /// An older copy or a merge may have brought back a pending charge, and that has yet to expire.
     pub may_delay: bool,
 }
 
@@ -113,9 +113,13 @@ pub fn check(
     }
     for Threshold { share, period, .. } in &bill.told {
         let during = period.start..period.end;
+        // A day starts with the week's usage if its first request is on the weekly plan.
+        let since = if rule.has_longer_plan { SystemTime::UNIX_EPOCH } else { period.start };
         // The plan or the edition may have changed between the claim and its answer.
-        // A charge counts while another rule is still deciding on it, and after it was merged.
-        if bill.ran(&during).1 + entry.excess + 2 * MAX_COST < amount(*share, rule.least_limit()) {
+        // A charge counts while another rule is still deciding on it, and while its refund has yet to be merged.
+        if bill.ran(&(since..period.end)).1 + entry.excess + 2 * MAX_COST
+            < amount(*share, rule.least_limit())
+        {
             broken.push(format!("threshold not reached: {share} of {period:?}"));
         }
         if !mishaps.may_repeat {

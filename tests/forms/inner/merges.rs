@@ -216,3 +216,61 @@ fn a_request_that_is_confirmed_after_its_day_starts_no_period() {
     let ledger = pair.doing(day, Action::Confirm, 5).lua.1.ledger.unwrap();
     assert_eq!(ledger.periods.iter().map(|it| it.width).collect::<Vec<_>>(), [week.width()]);
 }
+
+#[test]
+fn requests_that_run_during_a_loss_stay_pending_once_and_start_no_block() {
+    let mut pair = Pair::new();
+    for is_metered in [false, true] {
+        pair.clear();
+        let ten = params(Kind::Fixed, "10/day");
+        let login = Params { counts_responses: true, block_for: 60 * SECOND, is_metered, ..ten };
+        let answers = [3, 4].map(|cost| pair.doing(login, Action::Take, cost));
+        pair.lose_data();
+        pair.doing(login, Action::Take, 2);
+        answers.iter().for_each(|known| _ = pair.merged(login, known));
+        let (result, snapshot) = pair.doing(login, Action::Take, 5).lua;
+        assert_eq!((result.allowed, result.blocked, snapshot.pending), (false, false, 9));
+    }
+}
+
+#[test]
+fn a_day_that_is_restored_has_what_the_week_has_counted_since_the_loss() {
+    let mut pair = Pair::new();
+    for kind in [Kind::Fixed, Kind::Sliding] {
+        let [day, week] = ["10/day", "20/week"].map(|quota| params(kind, quota));
+        for (is_refund, expected) in [(true, 9), (false, 4)] {
+            pair.clear();
+            pair.doing(day, Action::Take, 1);
+            let known = pair.doing(week, Action::Take, 3);
+            pair.lose_data();
+            match is_refund {
+                true => pair.settled(Operation::new(week, Action::Take, 3), Action::Refund, &known),
+                false => _ = pair.doing(week, Action::Take, 2),
+            }
+            assert_eq!([(); 2].map(|()| pair.merged(day, &known)), [true, false], "{kind:?}");
+            assert_eq!([day, week].map(|it| pair.remaining(it)), [expected, expected + 10]);
+        }
+    }
+}
+
+#[test]
+fn a_reset_under_another_algorithm_ends_only_a_block_from_before_it() {
+    let mut pair = Pair::new();
+    let [fixed, sliding] = [Kind::Fixed, Kind::Sliding].map(|kind| params(kind, "10/day"));
+    for (is_reset_later, expected) in [(true, 9), (false, 0)] {
+        pair.clear();
+        pair.doing(fixed, Action::Take, 4);
+        pair.taken_over(Operation::new(sliding, Action::Take, 1));
+        if !is_reset_later {
+            pair.doing(sliding, Action::Reset(Issued::now()), 0);
+        }
+        pair.doing(fixed, Action::Block(60 * SECOND, Issued::now()), 0);
+        if is_reset_later {
+            pair.doing(sliding, Action::Reset(Issued::now()), 0);
+        }
+        let blocked = pair.doing(fixed, Action::Peek, 1);
+        pair.taken_over(Operation::new(fixed, Action::Take, 1));
+        pair.merged(fixed, &blocked);
+        assert_eq!(pair.remaining(fixed), expected);
+    }
+}

@@ -45,7 +45,6 @@ pub(super) fn put_params(batch: &mut Vec<u8>, params: &Params, now: impl FnOnce(
         params.calendar.is_anchored(),
         params.keeps_ledger,
         params.is_billed(),
-        params.is_metered,
     ];
     batch.put_slice(&[
         flags.into_iter().rev().fold(0, |all, flag| all << 1 | u8::from(flag)),

@@ -121,14 +121,19 @@ function Ledger.apply(period, params)
   end
 end
 
+-- The cost of what ran in a period, whatever was granted or reset.
+function Ledger.used(period)
+  local used = 0
+  for _, tally in ipairs(period) do
+    used = used + tally.charged - tally.refunded
+  end
+  return max(used, 0)
+end
+
 -- Marks a threshold as told if `amount` has been used. True only for the first who does that.
 function Ledger.claim(ledger, amount, width, ends, share)
   for _, period in ipairs(ledger) do
-    local used = 0
-    for _, tally in ipairs(period) do
-      used = used + tally.charged - tally.refunded
-    end
-    if period.width == width and period.ends == ends and period.told < share and max(used, 0) >= amount then
+    if period.width == width and period.ends == ends and period.told < share and Ledger.used(period) >= amount then
       period.told = share
       return true
     end

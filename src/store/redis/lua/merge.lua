@@ -152,6 +152,21 @@ local function include_shorter(ledger, longer)
   longer.keep_until = keep_until
 end
 
+-- Raises a running period, which was lost in `lineage`, to what longer ones have counted since.
+local function include_longer(ledger, shorter, lineage)
+  for _, longer in ipairs(ledger) do
+    local holds = longer.start <= shorter.start and shorter.start < longer.ends
+    local was_charged_before = longer.charged_at > 0 and longer.charged_at < shorter.start
+    if longer.width > shorter.width and holds and not was_charged_before then
+      local since = { keep_until = 0, charged_at = 0 }
+      for _, tally in ipairs(longer) do
+        since[#since + 1] = tally.first > lineage and tally or nil
+      end
+      join_period(shorter, since)
+    end
+  end
+end
+
 -- Adds the periods that only `other` has, with none of its counts. Returns the ledger's period for each of `other`.
 local function add_periods_of(ledger, other)
   local matches = {}
@@ -170,6 +185,9 @@ local function add_periods_of(ledger, other)
       }
       ledger[#ledger + 1] = ours
       include_shorter(ledger, ours)
+      if theirs.start <= now and now < theirs.ends then
+        include_longer(ledger, ours, other.lineage)
+      end
     end
     matches[index] = ours
   end
@@ -226,10 +244,30 @@ local function standing(ledger, params, known)
   return counted, grant_left, grant_spent
 end
 
+-- The sum of what each period has used. A charge that counts in two periods is in it twice.
+local function used(ledger)
+  local sum = 0
+  for _, period in ipairs(ledger) do
+    sum = sum + require('ledger').used(period)
+  end
+  return sum
+end
+
+-- Whether the key was reset under another algorithm after its block under this one, and not blocked there since.
+local function imports_later_reset(extras, ledger, known)
+  return ledger and known.is_import and known.blocked_for == 0 and
+    known.ledger.reset > max(ledger.reset, extras.order.blocked)
+end
+
 local function merge_one(params, extras, ledger, blocked, known)
   local algorithm, since = amendable(params.algorithm), max(now - known.at, 0) * 1000
   local older_age, age, grant_ends = known.older_age + since, known.age + since, known.at + known.grant_for / 1000
   local grant, raised = grant_ends > now and known.grant or 0, false
+  if blocked > 0 and imports_later_reset(extras, ledger, known) then
+    -- The block is lifted as of now, since nodes have seen it after the reset and would bring it back.
+    blocked = extras:lift(params, blocked, serial())
+  end
+  local used_before = ledger and used(ledger)
   if ledger and algorithm.show then
     raised = known.ledger and join(ledger, known.ledger)
   elseif ledger and known.ledger then
@@ -266,10 +304,9 @@ local function merge_one(params, extras, ledger, blocked, known)
     end
     raised = algorithm.raise(params, known.older_cost, older_age, known.cost, age) or adds_grant
   end
-  if raised and params.is_metered then
-    extras.pending = nil
-  elseif raised and known.pending > 0 then
-    extras:add_pending(known.pending)
+  local pending = ledger and min(known.pending, used(ledger) - used_before) or known.pending
+  if raised and pending > 0 then
+    extras:add_pending(pending)
   end
 
   -- Of a block and its lifting, the later holds.

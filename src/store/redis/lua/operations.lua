@@ -23,7 +23,7 @@ local function read_params(offset)
   if flags > 0 then
     params.counts_responses, params.several_periods = flags % 2 == 1, flags % 4 >= 2
     params.anchored, params.keeps_ledger = flags % 8 >= 4, flags % 16 >= 8
-    params.is_billed, params.is_metered = flags % 32 >= 16, flags >= 32
+    params.is_billed = flags >= 16
   end
   if block_count > 0 then
     params.blocks, at = read_list(block_count, at)
