@@ -64,10 +64,14 @@ impl<A: AlgorithmState> KeyState<A> {
             (Some(ours), Some(theirs)) => {
                 ours.add_periods_of(theirs, now / 1_000);
                 let before = standing(ours, params, known, now);
+                let longest_before = ours.standing().counted;
                 let raised = ours.join(theirs, now / 1_000);
                 let after = standing(ours, params, known, now);
                 let rise = |of: fn(&Standing) -> u64| of(&after) as i64 - of(&before) as i64;
-                let (mut counted, mut charges) = (rise(|it| it.counted), charges);
+                // A day that is imported may have started with a week's usage, which is counted already.
+                let longest_rise = ours.standing().counted.saturating_sub(longest_before);
+                let (mut counted, mut charges) =
+                    (rise(|it| it.counted).min(longest_rise as i64), charges);
                 if raised && (grant_until > now || extras.grant.until > 0) {
                     // The grant is as the ledger has it, but one that has ended does not come back.
                     let spent = (extras.grant.spent as i64 + rise(|it| it.grant_spent)).max(0);

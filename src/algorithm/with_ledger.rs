@@ -150,6 +150,12 @@ impl<A: AlgorithmState> KeyState<A> {
             Action::Refund(ticket) => ticket.past(0),
             _ => Past::default(),
         };
+        // A refund from a later lineage shows that the store has gone back. In the older lineage, it would be forgotten
+        // with a reset that a merge brings back.
+        if matches!(action, Action::Refund(_)) && past.lineage > ledger.lineage {
+            ledger.lineage = past.lineage;
+            ledger.start_lineage();
+        }
         let is_done = match action {
             Action::Reset(issued) => issued.is_late && issued.serial <= ledger.reset,
             _ => ledger.forgives(past.lineage),

@@ -274,3 +274,31 @@ fn a_reset_under_another_algorithm_ends_only_a_block_from_before_it() {
         assert_eq!(pair.remaining(fixed), expected);
     }
 }
+
+#[test]
+fn a_log_does_not_take_back_its_own_week_from_another_algorithms_day() {
+    let mut pair = Pair::new();
+    let [day, week] = ["10/day", "20/week"].map(|quota| params(Kind::Log, quota));
+    pair.doing(week, Action::Take, 2);
+    pair.taken_over(Operation::new(params(Kind::Fixed, "10/day"), Action::Take, 1));
+    pair.taken_over(Operation::new(day, Action::Take, 5));
+    assert_eq!(pair.remaining(week), 20 - 2 - 1 - 5);
+}
+
+#[test]
+fn a_refund_that_reaches_a_copy_from_before_a_reset_stays_given() {
+    let mut pair = Pair::new();
+    for kind in [Kind::Fixed, Kind::Sliding] {
+        pair.clear();
+        let ten = params(kind, "10/day");
+        pair.doing(ten, Action::Take, 2);
+        let running = pair.then_go_back(|pair| {
+            pair.doing(ten, Action::Reset(Issued::now()), 0);
+            pair.doing(ten, Action::Take, 1);
+            pair.doing(ten, Action::Take, 4)
+        });
+        pair.settled(Operation::new(ten, Action::Take, 4), Action::Refund, &running);
+        pair.merged(ten, &running);
+        assert_eq!(pair.remaining(ten), 9, "{kind:?}");
+    }
+}

@@ -179,6 +179,19 @@ impl Pair {
         lua.raised
     }
 
+    /// Runs `work`, and then puts both forms back as they were, as a store that starts from an older copy.
+    pub fn then_go_back<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let stored = self.stored.clone();
+        for key in self.redis.run::<Vec<String>>(&["KEYS", "*"]) {
+            assert!(self.redis.run::<bool>(&["COPY", &key, &key, "DB", "1", "REPLACE"]));
+        }
+        let output = work(self);
+        self.redis.run::<()>(&["SWAPDB", "0", "1"]);
+        self.stored = stored;
+        self.history += "\nthe data goes back";
+        output
+    }
+
     /// Empties both forms, as a store that has lost its data.
     pub fn lose_data(&mut self) {
         let (now, history) = (self.now, std::mem::take(&mut self.history));

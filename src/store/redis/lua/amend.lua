@@ -79,6 +79,12 @@ return function(operation, extras, blocked, ledger, own)
     time = arguments[2] > 0 and math.min(arguments[2], now) or now - math.floor(arguments[1] / 1000)
     lineage = arguments[3]
   end
+  -- A refund from a later lineage shows that the store has gone back. In the older lineage, it would be forgotten
+  -- with a reset that a merge brings back.
+  if action == 'refund' and lineage > ledger.lineage then
+    ledger.lineage = lineage
+    Ledger.start_lineage(ledger)
+  end
   local is_done = action == 'reset' and arguments[2] == 1 and arguments[1] <= ledger.reset or
     lineage > 0 and lineage < ledger.reset
   local passes, position = 1, 0

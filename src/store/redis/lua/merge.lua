@@ -273,9 +273,11 @@ local function merge_one(params, extras, ledger, blocked, known)
   elseif ledger and known.ledger then
     add_periods_of(ledger, known.ledger)
     local counted_before, left_before, spent_before = standing(ledger, params, known)
+    local longest_before = standing(ledger, params, {})
     raised = join(ledger, known.ledger)
     local counted, left, spent = standing(ledger, params, known)
-    counted = counted - counted_before
+    -- A day that is imported may have started with a week's usage, which is counted already.
+    counted = min(counted - counted_before, max(standing(ledger, params, {}) - longest_before, 0))
     if raised and (grant_ends > now or extras.grant) then
       -- The grant is as the ledger has it, but one that has ended does not come back.
       local had = extras.grant or { spent = 0, ends = 0 }
