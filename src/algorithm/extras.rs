@@ -1,6 +1,10 @@
 //! The parts of a key's state that few keys have. Times are nanoseconds on the state's clock.
 
-use super::{ledger::Ledger, params::DAY, window::Window};
+use super::{
+    ledger::Ledger,
+    params::{DAY, Params},
+    window::Window,
+};
 use crate::{clock::SECOND, quota::MAX_COUNT};
 
 /// Pending charges count as settled this long after the last of them, in case their node has died.
@@ -82,6 +86,14 @@ impl Extras {
     pub(super) fn order_until(&mut self, is_shared: bool, until: u64) -> &mut Order {
         self.order.until = if is_shared { self.order.until.max(until) } else { 0 };
         &mut self.order
+    }
+
+    /// Notes a request that has passed, and returns the part of its cost that the key's own quota pays.
+    pub(super) fn take(&mut self, params: &Params, cost: u64, now: u64) -> u64 {
+        if params.counts_responses {
+            self.add_pending(cost, now);
+        }
+        self.grant.spend(cost)
     }
 
     pub(super) fn add_pending(&mut self, cost: u64, now: u64) {

@@ -90,10 +90,7 @@ impl<A: AlgorithmState> KeyState<A> {
 
         if allowed && matches!(action, Action::Take) {
             if let Some(extras) = &mut extras {
-                if params.counts_responses {
-                    extras.add_pending(cost, now);
-                }
-                cost = extras.grant.spend(cost);
+                cost = extras.take(params, cost, now);
             }
             result.ticket.position = self.algorithm.spend(params, cost, wait, now);
             changed = true;
@@ -204,7 +201,7 @@ impl<A: AlgorithmState> KeyState<A> {
         match action {
             Action::Force => {
                 result.ticket.position =
-                    self.algorithm.spend(params, extras.grant.spend(cost), 0, now);
+                    self.algorithm.spend(params, extras.take(params, cost, now), 0, now);
             }
             Action::Backdate(past) => {
                 // A request belongs to the fixed window that admitted it, however late it is settled.

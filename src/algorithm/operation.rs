@@ -60,7 +60,7 @@ pub(crate) enum Action {
     Probe,
     /// Changes nothing.
     Peek,
-    /// Spends the cost even if that leaves a debt.
+    /// Spends the cost as `Take` would, even if that leaves a debt.
     Force,
     /// Spends the cost as if in the past, even into debt. Only what would still count is added.
     Backdate(Past),

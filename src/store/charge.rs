@@ -21,7 +21,7 @@ use super::{
     namespace::{COUNTING, Namespace},
 };
 use crate::{
-    algorithm::{Action, Kind, Known, Operation, Ticket, name_of},
+    algorithm::{Action, Kind, Known, Operation, Snapshot, Ticket, name_of},
     key::Key,
     table::Id,
 };
@@ -152,6 +152,12 @@ impl Progress {
             (stage.is_taken, stage.outcome) = (true, None);
         }
         !stage.is_withdrawn
+    }
+
+    /// Whether it is a merge, and was sent with this answer.
+    pub(crate) fn has_merged(&self, answer: &Snapshot) -> bool {
+        let known = self.settling.as_ref().and_then(|settling| settling.known.as_ref());
+        known.is_some_and(|known| known.snapshot == *answer)
     }
 
     /// Whether a store has accepted it, or it has been withdrawn.

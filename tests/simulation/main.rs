@@ -74,7 +74,7 @@ fn seeds_that_found_a_fault_pass() {
     for seed in [
         22, 87, 153, 154, 185, 236, 256, 450, 560, 765, 775, 863, 1_155, 1_191, 2_421, 2_906,
         3_354, 3_711, 3_867, 4_579, 4_837, 7_745, 8_249, 9_067, 9_773, 10_809, 11_471, 11_887,
-        13_727, 19_561, 36_825, 45_408,
+        13_727, 19_561, 36_825, 45_408, 57_902, 58_091,
     ] {
         assert_eq!(run(seed, None).violations, [""; 0], "seed {seed}");
         assert_eq!(run::run_unbilled(seed).violations, [""; 0], "seed {seed}, unbilled");

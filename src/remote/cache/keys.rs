@@ -262,7 +262,7 @@ impl Cache {
                     unchecked.is_some_and(|count| entry.head.interruptions != count as u8);
                 // A merge's answer is the store's last word, unless the node has learnt more since it was sent.
                 let may_be_behind = match operation.action {
-                    Action::Merge => awaits_merge(),
+                    Action::Merge if charge.has_merged(&known) => awaits_merge(),
                     Action::Reset(_) | Action::Unblock(_) if known.ledger.is_none() => false,
                     _ => known.ledger.is_some() || is_stale || awaits_merge(),
                 };
@@ -342,6 +342,11 @@ impl Cache {
     ) -> Option<Loss> {
         if known.seen <= answer.lifted {
             known.blocked_for = 0;
+        }
+        // A store that has lost the key could not take this settlement from what is pending.
+        if matches!(operation.action, Action::Confirm | Action::Refund(_)) && answer.at >= known.at
+        {
+            known.pending = known.pending.saturating_sub(operation.cost);
         }
         // Only under `block_for` does every answer say whether a block was lifted.
         let may_lack_block =

@@ -302,3 +302,16 @@ fn a_refund_that_reaches_a_copy_from_before_a_reset_stays_given() {
         assert_eq!(pair.remaining(ten), 9, "{kind:?}");
     }
 }
+
+#[test]
+fn a_request_that_is_forced_is_pending_and_starts_no_block() {
+    let mut pair = Pair::new();
+    for kind in COUNTING {
+        pair.clear();
+        let ten = params(kind, "10/hour");
+        let login = Params { counts_responses: true, block_for: 60 * SECOND, ..ten };
+        pair.doing(login, Action::Force, 10);
+        let (result, snapshot) = pair.doing(login, Action::Take, 1).lua;
+        assert_eq!((result.allowed, result.blocked, snapshot.pending), (false, false, 10));
+    }
+}

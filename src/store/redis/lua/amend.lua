@@ -24,7 +24,7 @@ local function amend(operation, extras, blocked)
   elseif action == 'confirm' then
     extras:settle_pending(cost)
   elseif action == 'force' then
-    return blocked, 1, algorithm.spend(extras:spend_grant(cost), 0)
+    return blocked, 1, algorithm.spend(extras:take(params, cost), 0)
   elseif action == 'backdate' then
     -- A request belongs to the fixed window that admitted it, however late it is settled.
     local since_admitted = params.kind == 'fixed' and arguments[2] > 0 and (now - arguments[2]) * 1000 or 0
