@@ -350,7 +350,7 @@ impl Ledger {
     }
 
     /// The sum of what each period has used. A charge that counts in two periods is in it twice.
-    pub(super) fn used(&self) -> u64 {
+    pub(super) fn sum_of_periods(&self) -> u64 {
         self.periods.iter().map(Period::used).fold(0, u64::saturating_add)
     }
 
@@ -426,8 +426,9 @@ impl Ledger {
     fn include_longer(&mut self, index: usize, lineage: u64) {
         let mut shorter = std::mem::take(&mut self.periods[index]);
         for longer in &self.periods {
-            let was_charged_before = (1..shorter.start).contains(&longer.charged_at);
-            if longer.width > shorter.width && longer.holds(shorter.start) && !was_charged_before {
+            // A period that has had only refunds has no time of a charge, and those refunds are wanted.
+            let is_all_earlier = (1..shorter.start).contains(&longer.charged_at);
+            if longer.width > shorter.width && longer.holds(shorter.start) && !is_all_earlier {
                 let tallies = longer.tallies.iter().filter(|tally| tally.first > lineage);
                 shorter.join(&Period { tallies: tallies.copied().collect(), ..Period::default() });
             }

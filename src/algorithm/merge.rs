@@ -58,7 +58,7 @@ impl<A: AlgorithmState> KeyState<A> {
             self.lift(params, extras, serial(), now);
         }
 
-        let used_before = extras.ledger.as_ref().map_or(0, Ledger::used);
+        let sum_before = extras.ledger.as_ref().map_or(0, Ledger::sum_of_periods);
         let raised = match (&mut extras.ledger, &snapshot.ledger) {
             (Some(ours), Some(theirs)) if params.kind.is_window() => ours.join(theirs, now / 1_000),
             (Some(ours), Some(theirs)) => {
@@ -114,7 +114,8 @@ impl<A: AlgorithmState> KeyState<A> {
         // Pending cost comes back although it may have been settled since: too much only puts off a block or a
         // threshold, and too little starts one that was not earned. Many nodes know of the same cost, so a ledger
         // takes no more of it than the usage that this merge has added.
-        let added = extras.ledger.as_ref().map(|ledger| ledger.used().saturating_sub(used_before));
+        let added =
+            extras.ledger.as_ref().map(|ledger| ledger.sum_of_periods().saturating_sub(sum_before));
         let pending = snapshot.pending.min(added.unwrap_or(u64::MAX));
         if raised && pending > 0 {
             extras.add_pending(pending, now);

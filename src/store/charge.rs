@@ -21,7 +21,7 @@ use super::{
     namespace::{COUNTING, Namespace},
 };
 use crate::{
-    algorithm::{Action, Kind, Known, Operation, Snapshot, Ticket, name_of},
+    algorithm::{Action, Kind, Known, Operation, Ticket, name_of},
     key::Key,
     table::Id,
 };
@@ -154,10 +154,9 @@ impl Progress {
         !stage.is_withdrawn
     }
 
-    /// Whether it is a merge, and was sent with this answer.
-    pub(crate) fn has_merged(&self, answer: &Snapshot) -> bool {
-        let known = self.settling.as_ref().and_then(|settling| settling.known.as_ref());
-        known.is_some_and(|known| known.snapshot == *answer)
+    /// The node's copy of the key's state if this is a merge, and otherwise nothing.
+    pub(crate) fn known(&self) -> &[Known] {
+        self.settling.as_ref().map_or(&[], |settling| settling.known.as_slice())
     }
 
     /// Whether a store has accepted it, or it has been withdrawn.
@@ -255,7 +254,7 @@ impl Charge {
     }
 
     pub(super) fn known(&self) -> &[Known] {
-        self.progress.settling.as_ref().map_or(&[], |settling| settling.known.as_slice())
+        self.progress.known()
     }
 
     pub(super) fn looks_back(&self) -> bool {

@@ -261,8 +261,9 @@ impl Cache {
                 let is_stale =
                     unchecked.is_some_and(|count| entry.head.interruptions != count as u8);
                 // A merge's answer is the store's last word, unless the node has learnt more since it was sent.
+                let was_sent = charge.known().iter().any(|sent| sent.snapshot == known);
                 let may_be_behind = match operation.action {
-                    Action::Merge if charge.has_merged(&known) => awaits_merge(),
+                    Action::Merge if was_sent => awaits_merge(),
                     Action::Reset(_) | Action::Unblock(_) if known.ledger.is_none() => false,
                     _ => known.ledger.is_some() || is_stale || awaits_merge(),
                 };
@@ -343,11 +344,6 @@ impl Cache {
         if known.seen <= answer.lifted {
             known.blocked_for = 0;
         }
-        // A store that has lost the key could not take this settlement from what is pending.
-        if matches!(operation.action, Action::Confirm | Action::Refund(_)) && answer.at >= known.at
-        {
-            known.pending = known.pending.saturating_sub(operation.cost);
-        }
         // Only under `block_for` does every answer say whether a block was lifted.
         let may_lack_block =
             known.blocked_for > 0 && answer.blocked_for == 0 && operation.params.block_for > 0;
@@ -368,7 +364,8 @@ impl Cache {
             _ => (CHARGED, Action::Backdate(past)),
         };
         // Answers from two servers can cross, and the older then proves nothing of its own charge.
-        let applied = if at >= known.at { applied } else { 0 };
+        let is_latest = at >= known.at;
+        let applied = if is_latest { applied } else { 0 };
         // The ledger need not have counted the refund of a charge from before it.
         let is_refund = matches!(action, Action::Uncharge(_));
         let is_counted = !is_refund || past.lineage > 0;
@@ -389,6 +386,10 @@ impl Cache {
             }
         }
 
+        // The request that this operation has just settled must not come back as pending with the merge.
+        if is_latest && matches!(operation.action, Action::Confirm | Action::Refund(_)) {
+            known.pending = known.pending.saturating_sub(operation.cost);
+        }
         let mut state = State::from_snapshot(self.kind, answer);
         let is_plain_take =
             known.ledger.is_none() && answer.ledger.is_none() && operation.action == Action::Take;

@@ -156,8 +156,9 @@ end
 local function include_longer(ledger, shorter, lineage)
   for _, longer in ipairs(ledger) do
     local holds = longer.start <= shorter.start and shorter.start < longer.ends
-    local was_charged_before = longer.charged_at > 0 and longer.charged_at < shorter.start
-    if longer.width > shorter.width and holds and not was_charged_before then
+    -- A period that has had only refunds has no time of a charge, and those refunds are wanted.
+    local is_all_earlier = longer.charged_at > 0 and longer.charged_at < shorter.start
+    if longer.width > shorter.width and holds and not is_all_earlier then
       local since = { keep_until = 0, charged_at = 0 }
       for _, tally in ipairs(longer) do
         since[#since + 1] = tally.first > lineage and tally or nil
@@ -221,16 +222,9 @@ local function join(ledger, other)
   return gained >= 0
 end
 
--- What `ledger` has under `params`. An import brings only the period that is running.
-local function standing(ledger, params, known)
+-- The sum over the ledger's longest periods.
+local function longest_standing(ledger)
   local Ledger = require('ledger')
-  if known.is_import then
-    local own, _, is_new = Ledger.enter(ledger, params)
-    if is_new then
-      table.remove(ledger)
-    end
-    return Ledger.standing(own, ledger.reset)
-  end
   local counted, grant_left, grant_spent, width = 0, 0, 0, 0
   for _, period in ipairs(ledger) do
     width = max(width, period.width)
@@ -244,8 +238,21 @@ local function standing(ledger, params, known)
   return counted, grant_left, grant_spent
 end
 
+-- What `ledger` has under `params`. An import brings only the period that is running.
+local function standing(ledger, params, known)
+  if not known.is_import then
+    return longest_standing(ledger)
+  end
+  local Ledger = require('ledger')
+  local own, _, is_new = Ledger.enter(ledger, params)
+  if is_new then
+    table.remove(ledger)
+  end
+  return Ledger.standing(own, ledger.reset)
+end
+
 -- The sum of what each period has used. A charge that counts in two periods is in it twice.
-local function used(ledger)
+local function sum_of_periods(ledger)
   local sum = 0
   for _, period in ipairs(ledger) do
     sum = sum + require('ledger').used(period)
@@ -267,22 +274,22 @@ local function merge_one(params, extras, ledger, blocked, known)
     -- The block is lifted as of now, since nodes have seen it after the reset and would bring it back.
     blocked = extras:lift(params, blocked, serial())
   end
-  local used_before = ledger and used(ledger)
+  local sum_before = ledger and sum_of_periods(ledger)
   if ledger and algorithm.show then
     raised = known.ledger and join(ledger, known.ledger)
   elseif ledger and known.ledger then
     add_periods_of(ledger, known.ledger)
     local counted_before, left_before, spent_before = standing(ledger, params, known)
-    local longest_before = standing(ledger, params, {})
+    local longest_before = longest_standing(ledger)
     raised = join(ledger, known.ledger)
     local counted, left, spent = standing(ledger, params, known)
     -- A day that is imported may have started with a week's usage, which is counted already.
-    counted = min(counted - counted_before, max(standing(ledger, params, {}) - longest_before, 0))
+    counted = min(counted - counted_before, max(longest_standing(ledger) - longest_before, 0))
     if raised and (grant_ends > now or extras.grant) then
       -- The grant is as the ledger has it, but one that has ended does not come back.
       local had = extras.grant or { spent = 0, ends = 0 }
       spent, left = max(had.spent + spent - spent_before, 0), extras:grant_left() + left - left_before
-      local they_spent = select(3, standing(known.ledger, params, {}))
+      local they_spent = select(3, longest_standing(known.ledger))
       local kept = min(max(left, 0), extras:grant_left() + grant + they_spent)
       -- What the snapshot paid from the grant may push other charges onto the key's own quota.
       known.cost = known.cost + they_spent
@@ -306,7 +313,8 @@ local function merge_one(params, extras, ledger, blocked, known)
     end
     raised = algorithm.raise(params, known.older_cost, older_age, known.cost, age) or adds_grant
   end
-  local pending = ledger and min(known.pending, used(ledger) - used_before) or known.pending
+  -- Many nodes know of the same pending cost, so a ledger takes no more of it than the usage that this merge has added.
+  local pending = ledger and min(known.pending, sum_of_periods(ledger) - sum_before) or known.pending
   if raised and pending > 0 then
     extras:add_pending(pending)
   end
